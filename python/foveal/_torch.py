@@ -26,10 +26,12 @@ def export(value: object) -> object:
         return f"a torch tensor like the first argument, but is {type(value).__name__}"
     if value.is_neg():  # DLPack would lose the pending negation.
         value = value.resolve_neg()
-    if value.is_cpu:
+    if not value.is_cuda:
+        if value.is_mps:
+            return _mps.describe(value)
+        if not value.is_cpu:
+            return f"on the CPU, a CUDA device or MPS, but is on {value.device}"
         torch.get_num_threads()  # OpenMP keeps a count for each thread, which torch sets only when it is asked.
-    elif not value.is_cuda:
-        return _mps.describe(value) if value.is_mps else f"on the CPU, a CUDA device or MPS, but is on {value.device}"
     if _HAS_EXCHANGE_API:
         return value
     if value.itemsize == 1 and (code := DLPACK_CODES.get(str(value.dtype).removeprefix("torch."))):
