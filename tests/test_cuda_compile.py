@@ -175,6 +175,8 @@ DECODE = {"batch": 64, "seq_q": 1, "dim": 128}
         (90, DECODE | {"cache": ("bfloat16", 16, True)}, "general"),
         (90, DECODE | {"cache": ("float8_e4m3", 16, False)}, "general"),
         (90, DECODE | {"dim": 576, "dim_v": 512, "cache": ("bfloat16", 64, False)}, "general"),
+        (89, DECODE | {"dim": 64, "cache": ("bfloat16", 16, False)}, "general"),
+        (120, DECODE | {"cache": ("float8_e5m2", 16, False)}, "general"),
         (80, DECODE | {"dtype": "float16", "cache": ("float8_e4m3", 16, True)}, "general"),
         (89, {"dim": 128, "causal": 1, "cache": ("bfloat16", 1, False)}, "general"),
         (120, DECODE | {"dtype": "float32", "cache": ("float8_e5m2", 3, True)}, "general"),

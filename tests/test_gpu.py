@@ -84,6 +84,14 @@ def test_thousands_of_calls_in_a_row(gpu):
     assert_identical(foveal.attention(*inputs, causal=True, out=out.fill_(nan)), expected)
 
 
+@pytest.mark.large
+def test_decoding_long_rows_that_are_too_many_to_split(gpu):
+    q, k, v = gpu.qkv(torch.float16, batch=1, seq_q=1200, seq_k=140000, heads=1, kv_heads=1)
+    rows = q.transpose(0, 1)
+    out, lse = foveal.attention(rows, *(x.expand(len(rows), -1, -1, -1) for x in (k, v)), return_lse=True)
+    assert_accurate((out.transpose(0, 1), lse.transpose(0, 2)), lambda dtype: reference.attention(q, k, v, dtype), v)
+
+
 def capture(call):
     """Capturing fails if the call waits for the device or leaves the stream."""
     call()
@@ -197,12 +205,13 @@ def test_backward_passes_run_side_by_side_on_their_streams(gpu, dtype):
 @pytest.mark.parametrize("length", [4096, 40960])
 @dtypes(gpu=BOTH_WIDTHS)
 def test_extra_memory_for_training_is_linear_in_the_length(gpu, length, deterministic, dtype):
-    """The results and gradients take up to 1 KB a row of what is allowed."""
+    """The results and gradients take up to 1 KB a row of what is allowed, and split passes a tile for each SM."""
     inputs = gpu.qkv(dtype, batch=1, seq_q=length, seq_k=length, heads=1, kv_heads=1)
+    parts = torch.cuda.get_device_properties().multi_processor_count * (128 << 10)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     train(inputs, inputs, dropout_p=0.1, deterministic=deterministic)
-    assert torch.cuda.max_memory_allocated() - before <= 4096 * length
+    assert torch.cuda.max_memory_allocated() - before <= 2048 * length + parts
 
 
 @pytest.mark.parametrize("name", ["k", "v", "mask", "key_end", "sinks", "out"])

@@ -40,6 +40,14 @@ def test_everything_while_decoding(backend, seq_q, dtype):
     check_attention(backend, q, k, v, **options)
 
 
+@with_dtypes("seq_q, dim", [(1, 128), (3, 72)], gpu=[torch.bfloat16], simulated=())
+def test_everything_but_a_mask_while_decoding(backend, seq_q, dim, dtype):
+    q, k, v = backend.qkv(dtype, batch=3, seq_q=seq_q, seq_k=3000, heads=8, dim=dim)
+    options = make_options(backend, EVERYTHING, q, k)
+    options |= {"mask": None, "window": (2001, 500), "alibi_slopes": options["alibi_slopes"] / 100}
+    check_attention(backend, q, k, v, **options)
+
+
 MASK_SHAPES = [(), (290,), (150, 1), (150, 290), (4, 1, 290), (4, 150, 290), (2, 1, 1, 290), (2, 1, 150, 290)]
 
 

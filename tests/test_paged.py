@@ -90,6 +90,16 @@ def test_head_sizes(backend, heads, kv_heads, dim, dim_v, layout, dtype):
     Batch(backend, dtype, [600, 35, 90], [1, 2, 70], layout=layout, **sizes).check()
 
 
+@pytest.mark.not_simulated
+@pytest.mark.parametrize("layout", ["flash", "split"])
+@pytest.mark.parametrize("stored", [None, "e4m3"])
+@with_dtypes("dim, dim_v", [(128, 128), (96, 48), (16, 112)], gpu=[torch.bfloat16])
+def test_decoding_at_common_head_sizes(backend, dim, dim_v, stored, layout, dtype):
+    form = {"heads": 8, "dim": dim, "dim_v": dim_v, "layout": layout, "stored": FP8.get(stored)}
+    Batch(backend, dtype, [1301, 1, 0, 62, 135], **form).check()
+    Batch(backend, dtype, [700, 5, 2], [3, 3, 3], **form).check()
+
+
 @with_dtypes("x", [1, 2, 64], simulated=[2])
 def test_any_x(backend, x, dtype):
     Batch(backend, dtype, *BATCHES["decode"], layout="split", x=x).check()

@@ -128,7 +128,10 @@ void bind_inspection(nb::module_& module) {
     narrow.add("ELEMENT", static_cast<int>(DType::float16))
         .add("OUTPUT", static_cast<int>(DType::float16))
         .add("WIDTH", 1);
+    runtime::Defines survey;
+    survey.add("MASK", static_cast<int>(DType::boolean)).add("BLOCK_M", 128).add("BLOCK_N", 96).add("WIDE", 1);
     return nb::make_tuple(
+        compile(cuda::Program::survey_mask, survey, architecture),
         compile(cuda::Program::packed_tiles, {}, architecture), compile(cuda::Program::round_to_half, {}, architecture),
         compile(cuda::Program::merge, wide, architecture), compile(cuda::Program::merge, narrow, architecture),
         compile(cuda::Program::backward_rows, wide, architecture),

@@ -38,6 +38,8 @@ struct Launch {
   /// If given, `groups` is the fewest that cover it. Metal then runs exactly these threads, cutting the last groups
   /// short as dispatchThreads does. CUDA runs whole groups.
   std::optional<Extent> threads;
+  /// On CUDA, lets the kernel start while the one before it ends. It must call await_earlier_kernel().
+  bool overlaps = false;
 };
 
 /// Memory that stays on the device. Its last owner may let go of it while launches that use it are still queued.

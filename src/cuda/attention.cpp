@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "cuda/backend.h"
 #include "cuda/round_to_half.h"
+#include "cuda/survey_mask.h"
 #include "cuda/tensor_map.h"
 #include "cuda/tiled_launch.h"
 
@@ -16,12 +17,17 @@ void launch_hopper(Call& call, runtime::Library& library, const AttentionProblem
   const TensorMap k = make_tensor_map(problem.k, problem.dim, plan.loaded_rows);
   const TensorMap v = make_tensor_map(problem.v, problem.dim_v, plan.loaded_rows);
   const TensorMap out = plan.staged_output ? make_tensor_map(problem.out, problem.dim_v, kGroupRows) : TensorMap{};
+  survey_mask(call, problem, plan, params);
   const runtime::Launch launch = persistent_launch(call, plan, params);
   call.launch(library.kernel("attention"), launch, q, k, v, out, params);
 }
 
 float* partials_for(Call& call, const Plan& plan, uint64_t parts) {
   return call.scratch<float>(parts * plan.tile_rows * (plan.chunk_columns + abi::kPartialExtra));
+}
+
+runtime::Launch join_launch(runtime::Extent grid) {
+  return {.groups = grid, .group_size = {abi::kJoinThreads}, .overlaps = true};
 }
 
 void launch_balanced(Call& call, runtime::Library& library, const AttentionProblem& problem, const Plan& plan,
@@ -32,8 +38,7 @@ void launch_balanced(Call& call, runtime::Library& library, const AttentionProbl
   params.partials = partials_for(call, plan, 2 * lines * stretches);
   params.cuts = call.scratch<abi::Cut>(stretches);
   call.launch(library.kernel("attention"), launch_of(plan, {lines, stretches}), params);
-  if (stretches > 1)
-    call.launch(library.kernel("join_cuts"), {{lines, stretches, layers}, {abi::kJoinThreads}}, params);
+  if (stretches > 1) call.launch(library.kernel("join_cuts"), join_launch({lines, stretches, layers}), params);
 }
 
 void launch_general(Call& call, runtime::Library& library, const AttentionProblem& problem, const Plan& plan,
@@ -43,7 +48,7 @@ void launch_general(Call& call, runtime::Library& library, const AttentionProble
   call.launch(library.kernel("attention"), launch_of(plan, {shares, params.splits}), params);
   if (plan.splits > 1) {
     const uint64_t rows = std::min<int64_t>(plan.tile_rows, problem.seq_q * plan.pack);
-    call.launch(library.kernel("join_splits"), {{shares, rows}, {abi::kJoinThreads}}, params);
+    call.launch(library.kernel("join_splits"), join_launch({shares, rows}), params);
   }
 }
 

@@ -16,11 +16,20 @@ using Kind = runtime::Argument::Kind;
 constexpr runtime::Extent kMaxGroups = {0x7fffffff, 0xffff, 0xffff}, kMaxGroupSize = {1024, 1024, 64};
 // CUfunction_attribute
 constexpr int kMaxThreads = 0, kStaticShared = 1, kMaxDynamicShared = 8;
+// CUlaunchAttributeID. A graph can capture it from CUDA 12.3 on.
+constexpr int kProgrammaticSerialization = 6, kCapturesOverlap = 12030;
+
+std::array<unsigned, 3> narrow(const runtime::Extent& extent) {
+  return {static_cast<unsigned>(extent.x), static_cast<unsigned>(extent.y), static_cast<unsigned>(extent.z)};
+}
 
 class Kernel final : public runtime::Kernel {
  public:
   Kernel(const Device& device, const std::string& name, Handle function)
-      : runtime::Kernel(name, kMaxGroups, kMaxGroupSize), context_(device.context()), function_(function) {
+      : runtime::Kernel(name, kMaxGroups, kMaxGroupSize),
+        context_(device.context()),
+        function_(function),
+        can_overlap_(device.limits().architecture >= 90 && driver().version >= kCapturesOverlap) {
     const Driver& api = driver();
     int fixed_memory = 0;
     api.check(api.function_attribute(&max_threads_, kMaxThreads, function_), "reading a kernel's limits");
@@ -69,16 +78,21 @@ class Kernel final : public runtime::Kernel {
                                                          : argument.data;
       slots[i] = argument.kind == Kind::value ? argument.data : &slots[count + i];
     }
-    const runtime::Extent &groups = launch.groups, &size = launch.group_size;
+    static constexpr LaunchAttribute kOverlap = {kProgrammaticSerialization, {1}};
+    const LaunchConfig config = {narrow(launch.groups),
+                                 narrow(launch.group_size),
+                                 static_cast<unsigned>(launch.group_memory),
+                                 launch.stream,
+                                 &kOverlap,
+                                 launch.overlaps && can_overlap_ ? 1U : 0U};
     const Driver& api = driver();
     const ContextScope scope(context_);
-    api.check(api.launch(function_, groups.x, groups.y, groups.z, size.x, size.y, size.z, launch.group_memory,
-                         launch.stream, slots.data(), nullptr),
-              "launching a kernel");
+    api.check(api.launch(&config, function_, slots.data(), nullptr), "launching a kernel");
     staging.copy_back(arguments);
   }
 
   Handle context_, function_;
+  bool can_overlap_;
   int max_threads_ = 0, max_memory_ = 0;
   std::optional<std::vector<size_t>> parameters_;  ///< Their sizes, if the driver can tell
 };

@@ -22,6 +22,7 @@ target_sources(foveal PRIVATE
   src/cuda/merge.cpp
   src/cuda/nvrtc.cpp
   src/cuda/plan/backward.cpp
+  src/cuda/plan/decode.cpp
   src/cuda/plan/general.cpp
   src/cuda/plan/general_backward.cpp
   src/cuda/plan/hopper.cpp
@@ -29,10 +30,12 @@ target_sources(foveal PRIVATE
   src/cuda/plan/pages.cpp
   src/cuda/plan/plan.cpp
   src/cuda/plan/scores.cpp
+  src/cuda/plan/sharing.cpp
   src/cuda/round_to_half.cpp
   src/cuda/shared_operations.cpp
   src/cuda/sources.cpp
   src/cuda/staging.cpp
   src/cuda/sum_parts.cpp
+  src/cuda/survey_mask.cpp
   src/cuda/tensor_map.cpp
   src/cuda/tiled_launch.cpp)

@@ -13,7 +13,9 @@ const runtime::Source& source_of(Program program) {
   };
   static const std::array sources = {named("hopper/attention.cu"),
                                      named("general/attention.cu"),
+                                     named("general/decode.cu"),
                                      named("packed_tiles.cu"),
+                                     named("survey_mask.cu"),
                                      named("round_to_half.cu"),
                                      named("merge.cu"),
                                      named("hopper/backward.cu"),

@@ -14,7 +14,9 @@ std::span<const runtime::File> embedded_files();
 enum class Program : uint8_t {
   hopper_attention,
   general_attention,
+  decode,
   packed_tiles,
+  survey_mask,
   round_to_half,
   merge,
   hopper_backward,

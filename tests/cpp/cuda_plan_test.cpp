@@ -70,6 +70,19 @@ TEST(CudaPlan, PagedDecodingIsBalancedOverTheWholeGpuUnlessItIsDeterministic) {
   EXPECT_EQ(plan_attention(problem, kH100).stretches, 0);
 }
 
+TEST(CudaPlan, FewRowsTakeTheDecodingKernelWhereItCanLoadTheirKeys) {
+  const auto decodes = [](const AttentionProblem& p) { return plan_attention(p, kA100).program == Program::decode; };
+  const AttentionProblem dense = problem_of(DType::bfloat16, 128, 80, 4);
+  EXPECT_TRUE(decodes(dense));
+  EXPECT_TRUE(decodes(paged(dense, DType::bfloat16, 12)));
+  EXPECT_TRUE(decodes(paged(dense, DType::float8_e4m3)));
+  EXPECT_FALSE(decodes(paged(dense, DType::float8_e4m3, 12)));
+  EXPECT_FALSE(decodes(problem_of(DType::bfloat16, 128, 80, 5)));
+  EXPECT_FALSE(decodes(problem_of(DType::bfloat16, 128, 76, 1)));
+  EXPECT_FALSE(decodes(problem_of(DType::bfloat16, 256, 256, 1)));
+  EXPECT_FALSE(decodes(problem_of(DType::float32, 64, 64, 1)));
+}
+
 TEST(CudaPlan, PagedPrefillTakesHopperWhereTmaCanReadThePages) {
   const AttentionProblem dense = problem_of(DType::bfloat16, 128, 128);
   EXPECT_THAT(kernel_for(paged(dense, DType::bfloat16, 24)), StartsWith("cuda hopper"));
@@ -185,6 +198,11 @@ TEST(CudaBackwardPlan, ADeterministicCallAddsNothingUpAtomically) {
     problem.deterministic = true;
     EXPECT_FALSE(plan_backward(problem, limits).keys.adds_dq);
   }
+}
+
+TEST(CudaBackwardPlan, ManyQueriesWithFewKeysEachTakeTwoPasses) {
+  EXPECT_FALSE(plan_backward(backward_of(problem_of(DType::bfloat16, 128, 128, 4096, 200)), kH100).keys.adds_dq);
+  EXPECT_TRUE(plan_backward(backward_of(problem_of(DType::bfloat16, 128, 128, 200, 200)), kH100).keys.adds_dq);
 }
 
 TEST(CudaBackwardPlan, FewKeysSplitTheirQueriesAmongProcessors) {

@@ -9,34 +9,37 @@
 
 constexpr int SEGMENT_KEYS = ELEMENT == kFloat32 ? 2048 : 16384;
 
-// For a thread's two rows. Being volatile keeps it in local memory, out of the main loop's registers.
+// For a thread's two rows.
 template <int M>
 struct Carry {
-  volatile float top[2], sum[2], values[M];
+  static constexpr int TOP = M, SUM = M + 2;
+  Stowed<M + 4> stowed;
 
   template <int BIAS>
-  FV_INLINE void add_to(Softmax<BIAS>& softmax, float (&o)[M], float rate) const {
+  FV_INLINE void add_to(Softmax<BIAS>& softmax, float (&o)[M], float rate) {
+    const float* kept = stowed.get();
     float earlier[2], later[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float own = top[r], highest = fmaxf(own, softmax.top[r]), base = finite_or_zero(highest);
+      const float own = kept[TOP + r], highest = fmaxf(own, softmax.top[r]), base = finite_or_zero(highest);
       earlier[r] = fast_exp2((own - base) * rate);
       later[r] = fast_exp2((softmax.top[r] - base) * rate);
-      softmax.sum[r] = fmaf(sum[r], earlier[r], softmax.sum[r] * later[r]);
+      softmax.sum[r] = fmaf(kept[SUM + r], earlier[r], softmax.sum[r] * later[r]);
       softmax.top[r] = highest;
     }
 #pragma unroll
-    for (int i = 0; i < M; ++i) o[i] = fmaf(values[i], earlier[row_of(i)], o[i] * later[row_of(i)]);
+    for (int i = 0; i < M; ++i) o[i] = fmaf(kept[i], earlier[row_of(i)], o[i] * later[row_of(i)]);
   }
 
   template <int BIAS>
   FV_INLINE void keep(const Softmax<BIAS>& softmax, const float (&o)[M]) {
+    float* kept = stowed.get();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      top[r] = softmax.top[r];
-      sum[r] = softmax.sum[r];
+      kept[TOP + r] = softmax.top[r];
+      kept[SUM + r] = softmax.sum[r];
     }
 #pragma unroll
-    for (int i = 0; i < M; ++i) values[i] = o[i];
+    for (int i = 0; i < M; ++i) kept[i] = o[i];
   }
 };

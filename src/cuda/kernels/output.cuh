@@ -19,7 +19,7 @@ FV_INLINE RowEnd finish_row(const AttentionParams& p, int head, float top, float
   float factor = DROPOUT ? UNBIAS * p.dropout.keep_scale : UNBIAS;
   top = __fmul_rn(top, p.unit);
   sum = bad ? not_a_number() : sum * UNBIAS;
-  if (p.sinks.data) {
+  if (__builtin_expect(p.sinks.data != nullptr, 0)) {
     const float sink = load_per_head(p.sinks, 0, head), highest = fmaxf(top, sink), base = finite_or_zero(highest);
     const float kept = fast_exp2((top - base) * LOG2_E);
     factor *= kept;

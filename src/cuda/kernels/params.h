@@ -66,8 +66,9 @@ struct Paging {
 };
 
 // The tile whose keys a CTA is the first to share with others, and with how many in all; no parts if there is none.
-struct Cut {
-  u32 tile, parts;
+struct alignas(16) Cut {
+  u32 parts;
+  int batch, row, rows, first_q, bad;  // see Tile
 };
 
 // A tile of one packed sequence's rows.
@@ -75,6 +76,19 @@ struct alignas(16) PackedTile {
   int batch, row, first_q, queries;
   int first_k, keys, bad;
   int first_strip;  // see backward_params.h
+};
+
+// What a mask does to a tile, over a segment of its keys. Each block has a bit. See survey_mask.cu.
+struct alignas(16) Survey {
+  u64 seen, altered;
+};
+
+constexpr int kSurveyedBlocks = 64, kSurveyThreads = 256;
+
+// The entries go by batch row, head, tile and segment. One batch row or head may stand for all.
+struct Surveys {
+  Survey* entries;  // null if no survey was made
+  u32 batches, heads, segments;
 };
 
 struct AttentionParams {
@@ -100,6 +114,7 @@ struct AttentionParams {
 
   // The Hopper family
   u32* counter;  // zero before and after a launch; null if there is a CTA for each tile
+  Surveys surveys;
 
   // The general family
   u32 chunks, splits;  // pieces of the value columns, and of the keys
@@ -114,7 +129,7 @@ struct AttentionParams {
   Cut* cuts;  // one for each grid row if the work is balanced, and otherwise null; see general/balance.cuh
 };
 
-constexpr int kJoinThreads = 256, kListingThreads = 256;
+constexpr int kJoinThreads = 128, kListingThreads = 256;
 // A partial result is a row's gathered values, then its top and its sum, padded to 16 bytes.
 constexpr int kPartialExtra = 4;
 

@@ -62,6 +62,7 @@ FV_INLINE void unpack_floats(float* four, int4 words) {
 
 // Tells the compiler that x is the same in all lanes, so that it may live in a uniform register.
 FV_INLINE int uniform(int x) { return __shfl_sync(ALL_LANES, x, 0); }
+FV_INLINE u64 uniform_bits(u64 x) { return __shfl_sync(ALL_LANES, x, 0); }
 FV_INLINE bool any_lane(bool condition) { return __any_sync(ALL_LANES, condition); }
 
 // Accumulator element i of a thread, for mma.sync and wgmma alike, is at row lane / 4 + 8 * row_of(i) of its warp's 16
@@ -78,6 +79,16 @@ FV_INLINE float quad_max(float x) {
 FV_INLINE float quad_sum(float x) {
   x += __shfl_xor_sync(ALL_LANES, x, 1);
   return x + __shfl_xor_sync(ALL_LANES, x, 2);
+}
+
+// ---- Kernels that overlap; see runtime::Launch ----
+
+FV_INLINE void admit_next_kernel() {
+  if (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;");
+}
+// What that kernel wrote must not be read with __ldg, which the compiler may move ahead of this.
+FV_INLINE void await_earlier_kernel() {
+  if (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 // ---- Global memory ----
@@ -114,6 +125,15 @@ FV_INLINE float load_per_head(const Array& array, u32 batch, u32 head) {
   const u32 bits = load_bits<kFloat16>(address_of<kFloat16>(array, batch, 0, head));
   return array.dtype == kFloat16 ? widen<kFloat16>(bits) : widen<kBfloat16>(bits);
 }
+
+// An array that stays in local memory, out of the main loop's registers. Were it only volatile, or were its index
+// known, ptxas would bring it back.
+template <int N>
+struct Stowed {
+  float values[N];
+
+  FV_INLINE float* get() { return values + (gridDim.z - 1); }  // The grid must be flat.
+};
 
 // ---- Shared memory ----
 

@@ -64,10 +64,8 @@ FV_INLINE bool take_indices(int& key_start, int& key_end, int& offset, const Att
 // A sequence's rows come in whole units of UNIT_ROWS. If they do not fill its tiles, it is the first tile that starts
 // early, at a negative row, since under a causal mask its idle units then cost least.
 template <int TILE_ROWS, int UNIT_ROWS = TILE_ROWS>
-FV_INLINE Tile tile_at(const AttentionParams& p, u32 index, u32 per_lane, u32 pack) {
-  const Work work = work_at(index, per_lane, p.lanes, p.tail);
-  const u32 place = per_lane - 1 - work.rank;
-  Tile t = {int(work.lane / p.head_groups), int(work.lane % p.head_groups), int(place * TILE_ROWS)};
+FV_INLINE Tile tile_of(const AttentionParams& p, u32 batch, u32 head_group, u32 place, u32 pack) {
+  Tile t = {int(batch), int(head_group), int(place * TILE_ROWS)};
   int queries = p.seq_q, key_start = 0, key_end = p.seq_k;
   if (p.packed_tiles) {
     const PackedTile packed = p.packed_tiles[place];
@@ -96,4 +94,11 @@ FV_INLINE Tile tile_at(const AttentionParams& p, u32 index, u32 per_lane, u32 pa
     t.keys = end - first;
   }
   return t;
+}
+
+template <int TILE_ROWS, int UNIT_ROWS = TILE_ROWS>
+FV_INLINE Tile tile_at(const AttentionParams& p, u32 index, u32 per_lane, u32 pack) {
+  const Work work = work_at(index, per_lane, p.lanes, p.tail);
+  return tile_of<TILE_ROWS, UNIT_ROWS>(p, work.lane / p.head_groups, work.lane % p.head_groups,
+                                       per_lane - 1 - work.rank, pack);
 }

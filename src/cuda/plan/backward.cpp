@@ -31,6 +31,16 @@ void place_results(const BackwardProblem& problem, const runtime::Limits& limits
                                                                       !in_place(problem.grad_v, problem.dim_v));
 }
 
+/// Sums of dQ that outgrow L2 go to memory and back twice, which costs a query with few keys more than two products do.
+bool sums_cost_more(const BackwardProblem& problem) {
+  constexpr int64_t kCachedSums = int64_t{8} << 20, kFewKeys = 640;
+  const bool triangle = (problem.window_left < kUnbounded) != (problem.window_right < kUnbounded);
+  const int64_t keys = typical_keys(problem),
+                queries = problem.seq_q / (problem.packed() ? std::max<int64_t>(problem.batch, 1) : 1);
+  return keys - (triangle ? std::min(keys, queries) / 2 : 0) <= kFewKeys &&
+         count_lanes(problem, 1) * problem.seq_q > kCachedSums / problem.dim;
+}
+
 }  // namespace
 
 AttentionProblem view_from(Side side, const AttentionProblem& problem) {
@@ -73,7 +83,7 @@ BackwardPlan plan_backward(const BackwardProblem& problem, const runtime::Limits
   std::string remark;
   const bool hopper = may_use_hopper(problem, limits, family, remark);
   const auto plan_pass = [&](Side side) {
-    const bool may_add_dq = side == Side::keys && !problem.deterministic;
+    const bool may_add_dq = side == Side::keys && !problem.deterministic && !(hopper && sums_cost_more(problem));
     Pass pass = hopper ? plan_hopper_pass(view_from(side, problem), limits, side, may_add_dq)
                        : plan_general_pass(problem, limits, side, may_add_dq);
     place_results(problem, limits, pass);

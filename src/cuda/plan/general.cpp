@@ -7,14 +7,13 @@
 #include "cuda/plan/pages.h"
 #include "cuda/plan/plan.h"
 #include "cuda/plan/scores.h"
+#include "cuda/plan/sharing.h"
 #include "ops/layout.h"
 
 namespace foveal::cuda {
 namespace {
 
 constexpr int kMaxChunkColumns = 256;
-/// Fewer do not repay a second launch to join their parts.
-constexpr int64_t kLeastKeys = 512;
 /// What the driver keeps of each CTA's shared memory.
 constexpr size_t kReservedShared = 1024;
 
@@ -37,11 +36,10 @@ class Planner {
         dim_(round_up(static_cast<int>(problem.dim), slice_of(problem))),
         chunks_(ceil_div(static_cast<int>(problem.dim_v), kMaxChunkColumns)),
         columns_(round_up(ceil_div(static_cast<int>(problem.dim_v), chunks_), slice_of(problem))),
-        pack_(problem.seq_q * (problem.heads / problem.kv_heads) <= kUnbounded ? problem.heads / problem.kv_heads : 1) {
-  }
+        pack_(heads_in_tile(problem)) {}
 
   bool fits(Shape shape) const {
-    return registers(shape) <= budget(shape) && shared_bytes(shape) <= limits_.group_memory;
+    return registers(shape) <= budget(shape) && shared_bytes(shape) + static_bytes(shape) <= limits_.group_memory;
   }
 
   Shape choose() const {
@@ -62,6 +60,13 @@ class Planner {
                                                     {1, 1, 32},
                                                     {1, 1, 16}}};
     const int64_t rows = typical_rows(problem_, pack_);
+    // One warp does all the arithmetic of so few rows, and short blocks let an SM hold more such warps.
+    constexpr size_t kWantedResidents = 5;
+    for (const int block : {64, 32, 16}) {
+      const Shape shape = {1, 1, block};
+      const bool enough = kWantedResidents * (shared_bytes(shape) + kReservedShared) <= limits_.processor_memory;
+      if (rows <= shape.rows() && (enough || block == 16) && fits(shape)) return shape;
+    }
     for (const Shape& shape : kCandidates) {
       // float32 spends three times as long on a key, which repays so short a block.
       if (shape.strips == 2 && shape.block == 16 && size_ == 2) continue;
@@ -80,18 +85,15 @@ class Planner {
               .pack = pack_,
               .chunks = chunks_,
               .chunk_columns = columns_};
-    plan.resident = general_residents(plan, limits_);
-    if (problem_.paging) {
-      share_pages(plan);
-      add_page_defines(problem_, plan.defines);
-    } else {
-      plan.splits = splits(plan);
-    }
+    plan.resident = general_residents(plan, limits_, static_bytes(shape));
+    share_keys(problem_, limits_, plan);
+    if (problem_.paging) add_page_defines(problem_, plan.defines);
     const int q_registers = shape.strips * dim_ * size_ / 8;
     plan.defines.add("DIM", dim_)
         .add("DIM_V", columns_)
         .add("WARPS", shape.warps)
         .add("STRIPS", shape.strips)
+        .add("BLOCK_M", shape.rows())
         .add("BLOCK_N", shape.block)
         .add("Q_IN_REGS", size_ == 2 && shape.strips == 1 && registers(shape) + q_registers <= 160)
         .add("ALIGNED", inputs_are_aligned(problem_))
@@ -112,36 +114,12 @@ class Planner {
     return (problem_.paging ? kPaging : 0) + shape.strips * (columns_ / 2 + (size_ == 4 ? 3 : 1) * scores + options);
   }
 
+  /// See kernels/general/balance.cuh.
+  size_t static_bytes(Shape shape) const { return problem_.paging ? sizeof(uint64_t) * 32 * shape.warps : 0; }
+
   size_t shared_bytes(Shape shape) const {
     return static_cast<size_t>(shape.rows() + shape.block) * (dim_ * size_ + 16) +
            static_cast<size_t>(shape.block) * (columns_ * size_ + 16);
-  }
-
-  /// Enough to fill the GPU once, as long as each split has the keys to repay the second launch.
-  int64_t splits(const Plan& plan) const {
-    constexpr int64_t kLeastKeysEach = 128;
-    const int64_t keys = typical_keys(problem_);
-    if (keys < kLeastKeys) return 1;
-    const int64_t rows = problem_.seq_q * pack_;
-    const int64_t tiles = std::max(ceil_div(rows, plan.tile_rows), problem_.packed() ? problem_.batch : 0);
-    const int64_t shares = count_lanes(problem_, pack_) * tiles * chunks_;
-    const int64_t most =
-        std::max<int64_t>(keys / std::max<int64_t>(kLeastKeysEach, 8 * std::min<int64_t>(rows, plan.tile_rows)), 1);
-    const int64_t wanted = std::clamp<int64_t>(int64_t{limits_.processors} * plan.resident / shares, 1, most);
-    const int64_t blocks = ceil_div(keys, plan.tile_keys);
-    return ceil_div(blocks, ceil_div(blocks, wanted));
-  }
-
-  /// The lengths are on the device. Where balancing them would tie one sequence's rounding to the others, each is cut
-  /// into a fixed number of splits instead.
-  void share_pages(Plan& plan) const {
-    constexpr int64_t kFixedSplits = 8;
-    if (problem_.deterministic) {
-      plan.splits = is_pass_of_few_queries(problem_) ? kFixedSplits : 1;
-    } else if (typical_keys(problem_) >= kLeastKeys) {
-      const int64_t lines = problem_.heads / pack_ * chunks_;
-      plan.stretches = static_cast<int>(std::max<int64_t>(int64_t{limits_.processors} * plan.resident / lines, 1));
-    }
   }
 
   const AttentionProblem& problem_;
@@ -152,10 +130,10 @@ class Planner {
 
 }  // namespace
 
-int general_residents(const Plan& plan, const runtime::Limits& limits) {
+int general_residents(const Plan& plan, const runtime::Limits& limits, size_t static_bytes) {
   constexpr int kThreads = 256;  // of 255 registers each
   return std::min(kThreads / plan.threads,
-                  static_cast<int>(limits.processor_memory / (plan.shared_bytes + kReservedShared)));
+                  static_cast<int>(limits.processor_memory / (plan.shared_bytes + static_bytes + kReservedShared)));
 }
 
 bool inputs_are_aligned(const AttentionProblem& problem) {

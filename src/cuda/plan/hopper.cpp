@@ -28,7 +28,8 @@ std::optional<Shape> fit(const AttentionProblem& problem, const runtime::Limits&
   const int dim = round_up(static_cast<int>(problem.dim), 16), dim_v = round_up(static_cast<int>(problem.dim_v), 16);
 
   const int operand_limit = operand_registers(groups);
-  const int operands = dim_v / 2 + block / 2 + block / 4 + mask_registers(problem, block / 2) +
+  const int widening = problem.mask && size_of(problem.mask.dtype) == 2 ? 8 : 0;
+  const int operands = dim_v / 2 + block / 2 + block / 4 + mask_registers(problem, block / 2) + widening +
                        (problem.alibi_slopes ? 6 : 0) + (problem.dropout ? 6 : 0);
   if (operands > operand_limit) return std::nullopt;
   Shape shape{groups, block, operands + dim / 4 <= operand_limit};

@@ -9,6 +9,12 @@
 
 namespace foveal::cuda {
 
+/// How the general family copies each cache. See kByRow in kernels/params.h.
+struct PageOrders {
+  int keys, values;
+};
+PageOrders page_orders(const AttentionProblem& problem);
+
 /// The macros of kernels/general/key_pages.cuh and kernels/work.cuh.
 void add_page_defines(const AttentionProblem& problem, runtime::Defines& defines);
 

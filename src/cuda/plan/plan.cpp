@@ -49,7 +49,8 @@ Plan plan_attention(const AttentionProblem& problem, const runtime::Limits& limi
       (overrides.family == "hopper" || !general_is_faster(problem, limits))) {
     return plan_hopper(problem, limits, overrides.tiles);
   }
-  Plan plan = plan_general(problem, limits, overrides.tiles);
+  std::optional<Plan> decode = overrides.tiles ? std::nullopt : plan_decode(problem, limits);
+  Plan plan = decode ? std::move(*decode) : plan_general(problem, limits, overrides.tiles);
   plan.remark = remark;
   return plan;
 }
@@ -60,6 +61,7 @@ std::string describe(const AttentionProblem& problem, const Plan& plan) {
   std::string text = hopper ? "cuda hopper " : "cuda general ";
   text.append(name_of(problem.dtype)).append(" ");
   text.append(std::to_string(plan.tile_rows)).append("x").append(std::to_string(plan.tile_keys));
+  if (plan.program == Program::decode) text.append(" decode");
   if (plan.splits > 1) text.append(" in ").append(std::to_string(plan.splits)).append(" splits");
   if (plan.stretches > 0) text.append(" balanced");
   if (problem.paging) text.append(" paged");

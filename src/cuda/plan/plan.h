@@ -52,12 +52,14 @@ bool may_use_hopper(const AttentionProblem& problem, const runtime::Limits& limi
                     std::string& remark);
 Plan plan_hopper(const AttentionProblem& problem, const runtime::Limits& limits, std::optional<Tiles> tiles);
 Plan plan_general(const AttentionProblem& problem, const runtime::Limits& limits, std::optional<Tiles> tiles);
+/// The general family's kernel for few rows, if it fits the problem.
+std::optional<Plan> plan_decode(const AttentionProblem& problem, const runtime::Limits& limits);
 
 /// The registers that a Hopper consumer's products may take. See kernels/hopper/wgmma.cuh.
 constexpr int operand_registers(int groups) { return (groups == 2 ? 232 : groups == 3 ? 160 : 112) - 28; }
 
 /// The CTAs of a general kernel that an SM holds at once.
-int general_residents(const Plan& plan, const runtime::Limits& limits);
+int general_residents(const Plan& plan, const runtime::Limits& limits, size_t static_bytes = 0);
 /// Whether the general family can copy q, and k and v unless they are caches, 16 bytes at a time.
 bool inputs_are_aligned(const AttentionProblem& problem);
 /// Whether two neighbouring elements can be stored at once.

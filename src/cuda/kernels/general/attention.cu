@@ -4,11 +4,10 @@
 // the next keys while it multiplies by the values, and the values while it multiplies by the keys. Query heads that
 // have the same keys share its rows, so that decoding reads each key once.
 //
-// Macros, beside those of scores.cuh, dropout.cuh, work.cuh and general/key_pages.cuh:
+// Macros, beside those of scores.cuh, dropout.cuh, work.cuh, general/share.cuh and general/key_pages.cuh:
 //   ELEMENT, OUTPUT  dtypes
 //   DIM, DIM_V       the head size and a share's value columns, rounded up to whole slices of 32 bytes
 //   WARPS, STRIPS    each warp has STRIPS strips of 16 rows
-//   BLOCK_N          keys in a block
 //   Q_IN_REGS        hold Q in registers
 //   ALIGNED          every row of q, and unless PAGED of k and v, is contiguous and starts on 16 bytes
 //   SHARED_BYTES     the shared memory that the launch will ask for
@@ -29,7 +28,8 @@
 using Values = float[STRIPS][DIM_V / 2];
 
 constexpr int K_AT = BLOCK_M * PITCH<DIM>, V_AT = K_AT + BLOCK_N * PITCH<DIM>;
-static_assert(V_AT + BLOCK_N * PITCH<DIM_V> == SHARED_BYTES && BLOCK_N % 16 == 0, "the plan");
+static_assert(V_AT + BLOCK_N * PITCH<DIM_V> == SHARED_BYTES && BLOCK_N % 16 == 0 && BLOCK_M == 16 * STRIPS * WARPS,
+              "the plan");
 
 struct Warp {
   const AttentionParams& p;
@@ -205,17 +205,12 @@ struct Warp {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_constant__ AttentionParams p) {
   extern __shared__ __align__(128) char memory[];
-  const auto compute = [&](const Part& part) {
+  admit_next_kernel();
+  // A part's first copies go to Q and K, which no warp reads after the last barrier of the part before.
+  for_each_part(p, [&](const Part& part) {
     Warp warp = {p, part.share, shared_address(memory), uniform(threadIdx.x / 32) * 16 * STRIPS};
     warp.start();
     if (part.first < part.end) warp.gather(part.first, part.end);
     warp.finish(part.partials, part.number);
-  };
-  Part part;
-  if constexpr (PAGED) {
-    // A part's first copies go to Q and K, which no warp reads after the last barrier of the part before.
-    for (Stretch stretch(p); stretch.next(part);) compute(part);
-  } else if (part.find(p)) {
-    compute(part);
-  }
+  });
 }

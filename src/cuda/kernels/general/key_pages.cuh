@@ -1,6 +1,6 @@
 // Copying blocks of keys and values from a paged cache. key_rows.cuh describes the interface.
 //
-// Macros, beside those of page_copy.cuh:
+// Macros, beside those of stored.cuh:
 //   KEY_ORDER, VALUE_ORDER  see params.h
 //   KEY_GROUP               the split layout's x, or 0
 #pragma once
@@ -17,18 +17,15 @@ struct KeySource {
   static constexpr int HELD = RowStarts::HELD;
 
   // Of this lane's keys in the next block. The table is read a block ahead, so that no copy waits for it.
-  i64 blocks[HELD];
+  TableEntry entries[HELD];
   int slots[HELD];  // negative if there is no such key
   RowStarts values;
   float key_scale, value_scale;
   bool bad;
 
   FV_INLINE void start(const AttentionParams& p, const Share& share) {
-    const auto scale_of = [&](const CacheForm& cache) {
-      return FP8 && cache.scales.data ? load_per_head(cache.scales, 0, share.kv_head(p)) : cache.scale;
-    };
-    key_scale = scale_of(p.paging.k);
-    value_scale = scale_of(p.paging.v);
+    key_scale = scale_of(p.paging.k, share.kv_head(p));
+    value_scale = scale_of(p.paging.v, share.kv_head(p));
     bad = false;
   }
 
@@ -38,7 +35,7 @@ struct KeySource {
       const int row = 32 * i + threadIdx.x % 32;
       const bool present = key >= 0 && row < min(t.keys - key, BLOCK_N);
       const u32 number = t.first_key + key + row, page = number / paging.page;
-      blocks[i] = present ? load_block(paging, t.batch, page) : 0;
+      entries[i].load(paging, t.batch, page, present);
       slots[i] = present ? int(number - page * paging.page) : -1;
     }
   }
@@ -49,12 +46,12 @@ struct KeySource {
     RowStarts keys;
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
-      const bool present = slots[i] >= 0, good = present && is_block(p.paging, blocks[i]);
-      if (present && !good) report_index(p.fault, kBlockTable, share.tile.batch, blocks[i]);
+      const i64 block = entries[i].value(p.paging);
+      const bool present = slots[i] >= 0, good = present && is_block(p.paging, block);
+      if (present && !good) report_index(p.fault, kBlockTable, share.tile.batch, block);
       bad |= present && !good;
-      constexpr int BITS = FP8 ? kBoolean : ELEMENT;  // a type of the stored size
-      keys.held[i] = good ? address_of<BITS>(p.k, blocks[i], slots[i], share.kv_head(p)) : nullptr;
-      const char* value = address_of<BITS>(p.v, blocks[i], slots[i], share.kv_head(p));
+      keys.held[i] = good ? address_of<STORED_BITS>(p.k, block, slots[i], share.kv_head(p)) : nullptr;
+      const char* value = address_of<STORED_BITS>(p.v, block, slots[i], share.kv_head(p));
       values.held[i] = good ? value + share.column * p.v.column_stride * STORED_SIZE : nullptr;
     }
     KeyCopy::start(to, keys, share.tile.keys - key, p.dim, p.k.column_stride, p.paging.k.group_stride);

@@ -2,46 +2,24 @@
 //
 // Rows move in pieces of 16 stored bytes, straight to shared memory. An fp8 piece lands at the start of the room that
 // it needs, and the thread that copied it widens it there.
-//
-// Macros:
-//   STORED  the caches' dtype
 #pragma once
 
-#include "dialect.h"
+#include "general/stored.cuh"
 #include "general/tiles.cuh"
-// This counts on the dialect.
-#include "fp8.h"
 
-constexpr bool FP8 = STORED != ELEMENT;
-constexpr int STORED_SIZE = FP8 ? 1 : ELEMENT_SIZE, PER_PIECE = 16 / STORED_SIZE, SPREAD = PER_PIECE / PER_CHUNK;
+constexpr int SPREAD = PER_PIECE / PER_CHUNK;
 
-// Two codes from the low bits, or from the `high` ones.
-FV_INLINE u32 fp8_to_halves(u32 codes, bool high) {
-  const u32 apart = __byte_perm(codes, 0, high ? 0x3424 : 0x1404);
-  if (STORED == kFloat8E5m2) return apart;
-  u32 halves;
-#if __CUDA_ARCH__ >= 890
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16(high ? codes >> 16 : codes)));
-#else
-  asm("mul.f16x2 %0, %1, %2;"
-      : "=r"(halves)
-      : "r"(fp8_as_halves<3>(apart)), "r"(pack<kFloat16>(kE4m3Factor, kE4m3Factor)));
-#endif
-  return halves;
-}
-
-// Stores the chunk that the codes from `codes` on stand for. Every fp8 number is exact in every element type.
+// Stores the chunk that the codes from `codes` on stand for.
 FV_INLINE void store_widened(u32 to, const u32* codes) {
   u32 words[4];
 #pragma unroll
   for (int i = 0; i < PER_CHUNK / 2; ++i) {
-    const u32 halves = fp8_to_halves(codes[i / 2], i % 2);
-    const float low = widen<kFloat16>(halves), high = widen<kFloat16>(halves >> 16);
     if (ELEMENT == kFloat32) {
-      words[2 * i] = __float_as_uint(low);
-      words[2 * i + 1] = __float_as_uint(high);
+      const u32 halves = fp8_to_halves(codes[i / 2], i % 2);
+      words[2 * i] = __float_as_uint(widen<kFloat16>(halves));
+      words[2 * i + 1] = __float_as_uint(widen<kFloat16>(halves >> 16));
     } else {
-      words[i] = ELEMENT == kFloat16 ? halves : pack<ELEMENT>(low, high);
+      words[i] = fp8_to_elements(codes[i / 2], i % 2);
     }
   }
   store_shared(to, {int(words[0]), int(words[1]), int(words[2]), int(words[3])});
@@ -115,12 +93,11 @@ struct PageCopy {
 
   FV_INLINE static void copy_elements(u32 to, const char* row, int column, int count, i64 column_stride,
                                       i64 group_stride) {
-    constexpr int BITS = FP8 ? kBoolean : ELEMENT;  // a type of the size to load
     u32 words[4] = {};
 #pragma unroll
     for (int i = 0; i < PER_CHUNK; ++i) {
       const char* from = row + offset_of(column + i, column_stride, group_stride);
-      if (i < count) words[i * STORED_SIZE / 4] |= load_bits<BITS>(from) << (i * STORED_SIZE % 4 * 8);
+      if (i < count) words[i * STORED_SIZE / 4] |= load_bits<STORED_BITS>(from) << (i * STORED_SIZE % 4 * 8);
     }
     if (FP8) return store_widened(to, words);
     store_shared(to, {int(words[0]), int(words[1]), int(words[2]), int(words[3])});

@@ -5,24 +5,13 @@
 // round them, so float32 keeps each chain of them short and adds the chains up in ordinary arithmetic.
 #pragma once
 
+#include "general/mma.cuh"
 #include "general/tiles.cuh"
 
 template <int COLUMNS>
 constexpr int SLICES = COLUMNS* ELEMENT_SIZE / 32;
 
 using Scores = float[STRIPS][BLOCK_N / 2];
-
-#define FV_MMA(shape_and_types)                                                                                  \
-  asm("mma.sync.aligned." shape_and_types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                           \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-
-// d[0..3] += a b[0..1], for 16 rows, 8 columns and one slice.
-FV_INLINE void mma(float* d, const u32 (&a)[4], const u32* b) {
-  if (ELEMENT == kFloat32) FV_MMA("m16n8k8.row.col.f32.tf32.tf32");
-  if (ELEMENT == kFloat16) FV_MMA("m16n8k16.row.col.f32.f16.f16");
-  if (ELEMENT == kBfloat16) FV_MMA("m16n8k16.row.col.f32.bf16.bf16");
-}
 
 FV_INLINE void load_transposed(u32 (&r)[4], u32 at) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -31,8 +20,9 @@ FV_INLINE void load_transposed(u32 (&r)[4], u32 at) {
                : "memory");
 }
 
-// The matrix units ignore a float's last 13 bits, so a float serves as its own high part.
-template <int N>
+// The matrix units ignore a float's last 13 bits, so a float serves as its own high part. Rounding that part instead
+// halves the error, for one more instruction.
+template <int N, bool ROUNDED = false>
 struct Split {
   u32 high[N], low[N];
 
@@ -40,8 +30,8 @@ struct Split {
   FV_INLINE explicit Split(const u32 (&x)[N]) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      high[i] = x[i];
-      low[i] = __float_as_uint(__uint_as_float(x[i]) - __uint_as_float(x[i] & 0xffffe000u));
+      high[i] = x[i] + (ROUNDED ? 0x1000 : 0);
+      low[i] = __float_as_uint(__uint_as_float(x[i]) - __uint_as_float(high[i] & 0xffffe000u));
     }
   }
 };
@@ -90,7 +80,7 @@ FV_INLINE void add_slices(Scores& s, Scores& small, const Rows& rows, u32 block,
       for (int i = 0; i < 2 * STRIPS; ++i) {
         const int m = i / 2, to = 8 * n + i % 2 * 4, from = i % 2 * 2;
         if (ELEMENT == kFloat32) {
-          const Split<4> left(a[m]), right(b);
+          const Split<4, SOFTCAP> left(a[m]), right(b);  // A small cap magnifies a score's error.
           mma(small[m] + to, MIRRORED ? left.high : left.low, (MIRRORED ? right.low : right.high) + from);
           mma(s[m] + to, left.high, right.high + from);
           mma(small[m] + to, MIRRORED ? left.low : left.high, (MIRRORED ? right.high : right.low) + from);

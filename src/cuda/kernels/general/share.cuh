@@ -1,9 +1,10 @@
 // What one CTA of the general family computes, and the partial results that CTAs leave when keys are split.
+//
+// Macros:
+//   BLOCK_M, BLOCK_N  rows in a tile, and keys in a block
 #pragma once
 
 #include "work.cuh"
-
-constexpr int BLOCK_M = 16 * STRIPS * WARPS;
 
 // A tile's rows, by DIM_V of the value columns.
 struct Share {

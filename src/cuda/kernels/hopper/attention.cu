@@ -36,7 +36,8 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
 
   if (warp < 4) {
     shrink_registers<PRODUCER_REGS>();
-    if (warp == 0 && (PAGED || elect_one())) load_keys(p, sm, k_map, v_map);
+    if (warp == 0 && (PAGED || elect_one())) load_keys<true, LOADERS == 1>(p, sm, k_map, v_map);
+    if (LOADERS == 2 && warp == 3) load_keys<false, true>(p, sm, k_map, v_map);
     if (warp == 1 && elect_one()) schedule_tiles(p, sm, q_map);
     if (STAGED_OUTPUT && warp == 2 && elect_one()) store_outputs(p, sm, o_map);
   } else {

@@ -32,6 +32,7 @@ struct Consumer {
   Draws<> draws;
   int q_buffer;
   u32 o_parity;
+  float factors[2];  // see RowEnd
 
   FV_INLINE int own_row(int r) const { return 16 * warp + lane / 4 + 8 * r; }
   FV_INLINE u32 fragment_offset(int k) const { return swizzled(64, 16 * warp + lane % 16, 2 * k + lane / 16); }
@@ -41,7 +42,8 @@ struct Consumer {
     q_buffer = stage.slot * GROUPS + group;
     sm.q_full(q_buffer).wait(stage.parity);
     const int4 a = load_shared(sm.job(q_buffer)), b = load_shared(sm.job(q_buffer) + 16);
-    const int query = DROPOUT ? load_shared(sm.job(q_buffer) + 32).x : 0;
+    const int query = DROPOUT ? load_shared(sm.job(q_buffer) + Job::QUERY_AT).x : 0;
+    const Survey survey = receive_survey(sm.job(q_buffer) + Job::SURVEY_AT);
     if (Q_IN_REGS) {
 #pragma unroll
       for (int k = 0; k < DIM / 16; ++k) load_fragment(q[k], sm.q(q_buffer) + fragment_offset(k));
@@ -51,6 +53,7 @@ struct Consumer {
            uniform(b.y),
            uniform(b.z),
            uniform(b.w)};
+    if (SURVEYED) job.survey = {uniform_bits(survey.seen), uniform_bits(survey.altered)};
     if (Q_IN_REGS) pin(q);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -60,10 +63,10 @@ struct Consumer {
     }
   }
 
-  // One turn on the tensor cores: O (+)= P V for the block before, and S = Q K^T for `block`. Every group takes every
-  // turn and releases every stage, even one that it has no use for.
+  // One turn on the tensor cores: O (+)= P V for the block before, and S = Q K^T for the last of `blocks`. Every group
+  // takes every turn and releases every stage, even one that it has no use for.
   template <bool PV, bool QK>
-  FV_INLINE void turn(bool add, int block) {
+  FV_INLINE void turn(bool add, const Blocks<>& blocks) {
     const auto stage = kv_ring.take();
     const u32 stage_at = origin + Shared{0}.v(0) / 16 + stage.slot * (STAGE_BYTES / 16);
     const Operand<BLOCK_N, true> values(stage_at);
@@ -79,10 +82,11 @@ struct Consumer {
     if (QK && Q_IN_REGS) gemm<DIM / 16>(s, q, keys, false);
     if (QK && !Q_IN_REGS) gemm<DIM / 16>(s, Operand<64>(origin + q_buffer * (Q_BYTES / 16)), keys, false);
     pass_turn<GROUPS>(group);
-    if (QK) mask.fetch(p, rows, block * BLOCK_N, job.keys);
+    if (QK) mask = {};  // adds nothing
+    if (QK && job.is_masked(blocks.last)) mask.fetch(p, rows, blocks.last * BLOCK_N, job.keys);
     wgmma_wait<0>();
     sm.kv_empty(stage.slot).arrive(lane == 0);
-    if (QK && !Q_AHEAD) release_q(block == 0);
+    if (QK && !Q_AHEAD) release_q(blocks.count() == 1);
     if (PV) pin(o);
     if (QK) pin(s);
   }
@@ -91,58 +95,58 @@ struct Consumer {
   FV_INLINE void weigh(int block, ClearKeys clear) {
     cap_scores(s, p);
     shape_scores(s, p, rows, block * BLOCK_N);
-    mask.apply(s);
+    // A branch would part an additive mask from the scale, and the sum would round unlike the backward pass's.
+    if (MASK != kBoolean || job.is_masked(block)) mask.apply(s);
     if (!clear.cover(block * BLOCK_N, BLOCK_N)) hide_by_position(s, p, rows, block * BLOCK_N, {job.keys, job.keys});
     softmax.step<FIRST>(s, w, o, p.rate);
     draws.apply(w, p, block * BLOCK_N);
   }
 
-  FV_INLINE void stage_output(RowSpan span, const RowEnd (&ends)[2]) {
-    const auto pair = [&](int i) {
-      return pack<OUTPUT>(o[i] * ends[row_of(i)].factor, o[i + 1] * ends[row_of(i)].factor);
-    };
-    sm.o_empty(group).wait(o_parity ^= 1);
-#pragma unroll
-    for (int k = 0; k < DIM_V / 16; ++k) {
-      store_fragment(sm.o(group) + fragment_offset(k),
-                     {pair(8 * k), pair(8 * k + 2), pair(8 * k + 4), pair(8 * k + 6)});
-    }
-    if (warp == 0 && lane == 0) {
-      send(sm.o_rows(group), span);
-      store_shared(sm.o_rows(group) + 16, {job.keys != Job::NONE});
-    }
-    fence_async_proxy();
-    sm.o_full(group).arrive();
-  }
-
-  FV_INLINE void write_output(RowSpan span, bool bad) {
+  // Unless there are segments to join this comes before the last P V, where the group has more time than after it.
+  FV_INLINE void end_rows(const Job& done) {
+    const RowSpan span = done.rows;
+    const float sums[2] = {quad_sum(softmax.sum[0]), quad_sum(softmax.sum[1])};
     RowEnd ends[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      ends[r] = finish_row<WEIGHT_BIAS>(p, span.head, softmax.top[r], quad_sum(softmax.sum[r]), bad);
-    }
-    if (STAGED_OUTPUT) {
-      stage_output(span, ends);
-    } else {
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        if (own_row(r) < span.count)
-          store_row(p, span.batch, span.first + own_row(r), span.head, 0, o, r, ends[r].factor);
-      }
+      ends[r] = finish_row<WEIGHT_BIAS>(p, span.head, softmax.top[r], sums[r], done.flags & Job::BAD);
+      factors[r] = ends[r].factor;
     }
     const int r = lane % 2;
     if (lane % 4 < 2 && own_row(r) < span.count) {
       const RowEnd end = {0, r ? ends[1].top : ends[0].top, r ? ends[1].log_sum : ends[0].log_sum};
       store_statistics(p, span.batch, span.first + own_row(r), span.head, end);
     }
+    __syncwarp();  // Without it, ptxas gives up on uniform registers.
+  }
+
+  FV_INLINE void stage_output(RowSpan span) {
+    const auto pair = [&](int i) { return pack<OUTPUT>(o[i] * factors[row_of(i)], o[i + 1] * factors[row_of(i)]); };
+    sm.o_empty(group).wait(o_parity ^= 1);
+    if (warp == 0 && lane == 0) {
+      send(sm.o_rows(group), span);
+      store_shared(sm.o_rows(group) + 16, {job.keys != Job::NONE});
+    }
+#pragma unroll
+    for (int k = 0; k < DIM_V / 16; ++k) {
+      store_fragment(sm.o(group) + fragment_offset(k),
+                     {pair(8 * k), pair(8 * k + 2), pair(8 * k + 4), pair(8 * k + 6)});
+    }
+    fence_async_proxy();
+    sm.o_full(group).arrive();
   }
 
   FV_INLINE void finish(const Job& done, Carry<DIM_V / 2>& carry) {
-    if (__builtin_expect(done.flags & Job::RESUMES, 0)) carry.add_to(softmax, o, p.rate);
-    if (__builtin_expect(done.flags & Job::CONTINUES, 0)) {
-      carry.keep(softmax, o);
-    } else {
-      write_output(done.rows, done.flags & Job::BAD);
+    const RowSpan span = done.rows;
+    if (__builtin_expect(done.is_segment(), 0)) {
+      if (done.flags & Job::RESUMES) carry.add_to(softmax, o, p.rate);
+      if (done.flags & Job::CONTINUES) return carry.keep(softmax, o);
+      end_rows(done);
+    }
+    if (STAGED_OUTPUT) stage_output(span);
+#pragma unroll
+    for (int r = 0; !STAGED_OUTPUT && r < 2; ++r) {
+      if (own_row(r) < span.count) store_row(p, span.batch, span.first + own_row(r), span.head, 0, o, r, factors[r]);
     }
   }
 
@@ -160,30 +164,32 @@ struct Consumer {
 
       // Blocks come last to first. This group sits out those that only later groups can see.
       const int seen = job.rows.count > 0 ? min(job.keys, job.position + job.rows.count + p.window_right) : 0;
-      int block = blocks_for(seen) - 1;
-      const int unseen = blocks_for(job.keys) - 1 - block;
+      Blocks<> blocks = Blocks<>::of(seen, job.survey.seen);
+      const int unseen = Blocks<>::of(job.keys, job.survey.seen).count() - blocks.count();
       const bool joined = pending && more && unseen == 0;  // the last P V and the first Q K^T share a turn
       if (joined) {
-        turn<true, true>(add, block);
+        turn<true, true>(add, blocks);
       } else if (pending) {
-        turn<true, false>(add, block);
+        turn<true, false>(add, blocks);
       }
       if (pending) finish(last, carry);
       if (!more) break;
       if (!joined) {
 #pragma unroll 1
-        for (int i = pending; i < unseen; ++i) turn<false, false>(false, block);
-        turn<false, true>(false, block);
+        for (int i = pending; i < unseen; ++i) turn<false, false>(false, blocks);
+        turn<false, true>(false, blocks);
       }
       if (Q_IN_REGS) release_q(true);
 
       const ClearKeys clear = ClearKeys::of(p, job.position, job.position + 63, job.keys);
-      weigh<true>(block, clear);
-      for (add = false; --block >= 0; add = true) {
-        turn<true, true>(add, block);
-        weigh<false>(block, clear);
+      weigh<true>(blocks.last, clear);
+      for (add = false; blocks.advance(); add = true) {
+        turn<true, true>(add, blocks);
+        weigh<false>(blocks.last, clear);
       }
       if (Q_AHEAD && !Q_IN_REGS) release_q(true);
+      factors[0] = factors[1] = 0;  // frees their registers in the loop
+      if (!job.is_segment()) end_rows(job);
       last = job;
     }
   }

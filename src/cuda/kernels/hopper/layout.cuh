@@ -1,7 +1,9 @@
 // The shared memory of the Hopper attention kernel, and the messages that its warps pass there.
 #pragma once
 
+#include "hopper/blocks.cuh"
 #include "hopper/tma.cuh"
+#include "work.cuh"
 
 constexpr int BLOCK_M = 64 * GROUPS;
 constexpr int QK_PANELS = ceil_div(DIM, 64), V_PANELS = ceil_div(DIM_V, 64);
@@ -13,9 +15,6 @@ constexpr bool STAGED_OUTPUT = O_SLOTS > 0;
 constexpr int O_RING = STAGED_OUTPUT ? O_SLOTS : 1;
 static_assert(STAGES >= 2 && GROUPS % O_RING == 0 && DIM % 16 == 0 && DIM_V % 16 == 0 && BLOCK_N % 16 == 0, "macros");
 
-// A tile has at least one block, so that rows with no keys take the same path as others.
-FV_INLINE int blocks_for(int keys) { return u32(max(keys, 1) + BLOCK_N - 1) / BLOCK_N; }
-
 // One group's share of a tile, over one segment of its keys.
 struct Job {
   static constexpr int NONE = -1;                            // as `keys`: there is no more work
@@ -25,9 +24,14 @@ struct Job {
   int position;  // of the first row, with keys numbered from the tile's first
   int first_key, keys;
   int flags;
+  Survey survey;
 
   // With dropout, the number of the first row within its sequence follows.
-  static constexpr int BYTES = DROPOUT ? 48 : 32;
+  static constexpr int SURVEY_AT = 32, QUERY_AT = SURVEY_AT + (SURVEYED ? 16 : 0),
+                       BYTES = QUERY_AT + (DROPOUT ? 16 : 0);
+
+  FV_INLINE bool is_segment() const { return flags & (RESUMES | CONTINUES); }
+  FV_INLINE bool is_masked(int block) const { return SURVEYED && survey.altered >> block & 1; }
 };
 
 FV_INLINE void send(u32 at, RowSpan rows) { store_shared(at, {rows.first, rows.count, rows.head, rows.batch}); }
@@ -36,11 +40,23 @@ FV_INLINE RowSpan receive_rows(u32 at) {
   return {words.x, words.y, words.z, words.w};
 }
 
+FV_INLINE void send(u32 at, Survey survey) {
+  if (SURVEYED)
+    store_shared(at, {int(survey.seen), int(survey.seen >> 32), int(survey.altered), int(survey.altered >> 32)});
+}
+FV_INLINE Survey receive_survey(u32 at) {
+  const int4 words = SURVEYED ? load_shared(at) : int4{};
+  return {u64(words.y) << 32 | u32(words.x), u64(words.w) << 32 | u32(words.z)};
+}
+
+// With a paged cache there are many small copies to start, so the keys and the values have a loader each.
+constexpr int LOADERS = PAGED ? 2 : 1;
+
 struct Shared {
   static constexpr int MESSAGE_BYTES = 1024;
   static constexpr int BYTES = Q_BUFFERS * Q_BYTES + O_SLOTS * O_BYTES + STAGES * STAGE_BYTES + MESSAGE_BYTES;
   static_assert(BYTES == SHARED_BYTES &&
-                    Q_BUFFERS * (Job::BYTES + 16) + GROUPS * 48 + STAGES * 16 + 32 <= MESSAGE_BYTES,
+                    Q_BUFFERS * (Job::BYTES + 16) + GROUPS * 48 + STAGES * 16 + 48 <= MESSAGE_BYTES,
                 "the plan");
   u32 base;
 
@@ -53,7 +69,7 @@ struct Shared {
   FV_INLINE u32 o_rows(int group) const { return job(Q_BUFFERS) + group * 32; }    // consumer to storer
   FV_INLINE u32 keys() const { return o_rows(GROUPS); }                            // scheduler to loader
 
-  FV_INLINE Barrier keys_full() const { return {keys() + 16}; }
+  FV_INLINE Barrier keys_full() const { return {keys() + 32}; }
   FV_INLINE Barrier keys_wanted() const { return keys_full()[1]; }
   FV_INLINE Barrier q_full(int buffer) const { return keys_full()[2 + buffer]; }
   FV_INLINE Barrier q_empty(int buffer) const { return q_full(Q_BUFFERS)[buffer]; }
@@ -64,7 +80,7 @@ struct Shared {
 
   FV_INLINE void init_barriers() const {
     keys_full().init(1);
-    keys_wanted().init(1);
+    keys_wanted().init(LOADERS);
     for (int i = 0; i < Q_BUFFERS; ++i) {
       q_full(i).init(1);
       q_empty(i).init(4);
@@ -74,7 +90,7 @@ struct Shared {
       o_empty(i).init(1);
     }
     for (int i = 0; i < STAGES; ++i) {
-      kv_full(i).init(1);
+      kv_full(i).init(LOADERS);
       kv_empty(i).init(4 * GROUPS);
     }
     fence_barrier_init();

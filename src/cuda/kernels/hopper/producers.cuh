@@ -1,14 +1,23 @@
-// The three threads that feed the Hopper attention kernel's consumers. With a paged cache the loader is a whole warp.
+// The three threads that feed the Hopper attention kernel's consumers. With a paged cache a loader is a whole warp.
 #pragma once
 
-#include "carry.cuh"
 #include "hopper/layout.cuh"
 #include "work.cuh"
 
+// Unless it has one block at least, a segment would need a path of its own.
+FV_INLINE Survey survey_of(const AttentionParams& p, const Tile& t, int segment) {
+  const Surveys& all = p.surveys;
+  if (!SURVEYED || !all.entries || t.keys <= 0) return {~u64(0), ~u64(0)};
+  const u32 lane = min(t.batch, all.batches - 1) * all.heads + min(t.head_group, all.heads - 1);
+  const Survey survey = all.entries[(lane * p.tiles_per_lane + ceil_div(t.row, BLOCK_M)) * all.segments + segment];
+  return {survey.seen ? survey.seen : 1, survey.altered};
+}
+
 // Tells the loader a segment's keys, and gives each group its job and its queries.
 FV_INLINE void hand_out(const AttentionParams& p, Shared sm, const TensorMap& q_map, Ring<Q_STAGES> stage,
-                        const Tile& t, int keys, int flags) {
+                        const Tile& t, int keys, int flags, Survey survey) {
   send(sm.keys(), {t.first_k + t.first_key, keys, int(t.head_group / p.heads_per_kv), t.batch});
+  send(sm.keys() + 16, survey);
   sm.keys_full().arrive();
 #pragma unroll 1
   for (int group = 0; group < GROUPS; ++group) {
@@ -17,7 +26,8 @@ FV_INLINE void hand_out(const AttentionParams& p, Shared sm, const TensorMap& q_
     sm.q_empty(buffer).wait(stage.parity ^ 1);
     send(sm.job(buffer), rows);
     store_shared(sm.job(buffer) + 16, {row + t.offset - t.first_key, t.first_key, keys, flags});
-    if (DROPOUT) store_shared(sm.job(buffer) + 32, {row});
+    send(sm.job(buffer) + Job::SURVEY_AT, survey);
+    if (DROPOUT) store_shared(sm.job(buffer) + Job::QUERY_AT, {row});
     sm.q_full(buffer).arrive_expecting(keys != Job::NONE ? Q_BYTES : 0);
     if (keys != Job::NONE) Mapped<64, QK_PANELS>{q_map, p.q}.load(sm.q(buffer), rows, sm.q_full(buffer));
   }
@@ -26,11 +36,12 @@ FV_INLINE void hand_out(const AttentionParams& p, Shared sm, const TensorMap& q_
 FV_INLINE void schedule_tiles(const AttentionParams& p, Shared sm, const TensorMap& q_map) {
   Ring<Q_STAGES> ring;
   Tile t;
-  int flags = 0;
+  int flags = 0, segment = 0;
   for (u32 index = blockIdx.x, parity = 0;; parity ^= 1) {
+    segment = flags & Job::CONTINUES ? segment + 1 : 0;
     if (flags & Job::CONTINUES) {
-      t.first_key += SEGMENT_KEYS;
-      t.keys -= SEGMENT_KEYS;
+      t.first_key += SEGMENT;
+      t.keys -= SEGMENT;
       flags = Job::RESUMES;
     } else if (const u32 per_lane = tiles_per_lane(p); index < per_lane * p.lanes) {
       t = tile_at<BLOCK_M, 64>(p, index, per_lane, 1);
@@ -39,8 +50,8 @@ FV_INLINE void schedule_tiles(const AttentionParams& p, Shared sm, const TensorM
       t = {};
       t.keys = Job::NONE;
     }
-    if (t.keys > SEGMENT_KEYS) flags |= Job::CONTINUES;
-    hand_out(p, sm, q_map, ring.take(), t, min(t.keys, SEGMENT_KEYS), flags);
+    if (t.keys > SEGMENT) flags |= Job::CONTINUES;
+    hand_out(p, sm, q_map, ring.take(), t, min(t.keys, SEGMENT), flags, survey_of(p, t, segment));
     if (t.keys == Job::NONE) return;
 
     // Drawing late balances the CTAs. Every tile draws once, so the counter wraps to zero on the last draw.
@@ -56,7 +67,7 @@ constexpr int LOADED_ROWS = PAGED ? KEY_STEP : BLOCK_N;
 // The rows of a block that this thread loads. The table has been checked.
 FV_INLINE RowSpan own_rows(const AttentionParams& p, RowSpan block) {
   if (!PAGED || block.count == Job::NONE) return block;
-  const int skipped = threadIdx.x * LOADED_ROWS, count = max(min(block.count - skipped, LOADED_ROWS), 0);
+  const int skipped = threadIdx.x % 32 * LOADED_ROWS, count = max(min(block.count - skipped, LOADED_ROWS), 0);
   const u32 first = block.first + skipped, page = first / p.paging.page;
   return {int(first - page * p.paging.page), count, block.head,
           count > 0 ? int(load_block(p.paging, block.batch, page)) : 0};
@@ -64,23 +75,28 @@ FV_INLINE RowSpan own_rows(const AttentionParams& p, RowSpan block) {
 
 // Fills the ring, last block first. A stage holds what one turn needs: the values of the block before, and the keys of
 // this one.
+template <bool KEYS, bool VALUES>
 FV_INLINE void load_keys(const AttentionParams& p, Shared sm, const TensorMap& k_map, const TensorMap& v_map) {
   constexpr int NOTICE = 2;  // the blocks still to load when the next tile is asked for
-  const int lane = PAGED ? threadIdx.x : 0;
+  const int lane = PAGED ? threadIdx.x % 32 : 0;
   Ring<STAGES> ring;
+  const Mapped<LOADED_ROWS, QK_PANELS> k = {k_map, p.k};
+  const Mapped<LOADED_ROWS, V_PANELS> v = {v_map, p.v};
   RowSpan before = {0, Job::NONE};
   const auto load_stage = [&](RowSpan block) {
     const auto to = ring.take();
     const Barrier full = sm.kv_full(to.slot);
-    const bool values = before.count != Job::NONE, keys = block.count != Job::NONE,
+    const bool values = VALUES && before.count != Job::NONE, keys = KEYS && block.count != Job::NONE,
                loads = lane < BLOCK_N / LOADED_ROWS;
     block = own_rows(p, block);
+    const Corner value_corner = VALUES ? v.corner(before).pinned() : Corner{};
+    const Corner key_corner = KEYS ? k.corner(block).pinned() : Corner{};
     sm.kv_empty(to.slot).wait(to.parity ^ 1);
     if (lane == 0) full.arrive_expecting(values * V_BYTES + keys * K_BYTES);
     if (PAGED) __syncwarp();
     const u32 place = lane * LOADED_ROWS * 128;
-    if (loads && values) Mapped<LOADED_ROWS, V_PANELS>{v_map, p.v}.load(sm.v(to.slot) + place, before, full, BLOCK_N);
-    if (loads && keys) Mapped<LOADED_ROWS, QK_PANELS>{k_map, p.k}.load(sm.k(to.slot) + place, block, full, BLOCK_N);
+    if (loads && values) v.load(sm.v(to.slot) + place, value_corner, full, BLOCK_N);
+    if (loads && keys) k.load(sm.k(to.slot) + place, key_corner, full, BLOCK_N);
     if (PAGED) __syncwarp();
     before = block;
   };
@@ -88,17 +104,20 @@ FV_INLINE void load_keys(const AttentionParams& p, Shared sm, const TensorMap& k
   for (u32 parity = 0;; parity ^= 1) {
     sm.keys_full().wait(parity);
     const RowSpan keys = receive_rows(sm.keys());
+    const Survey survey = receive_survey(sm.keys() + 16);
     if (PAGED) __syncwarp();
     if (keys.count == Job::NONE) {
       if (before.count != Job::NONE) load_stage(keys);
       return;
     }
-    const int blocks = blocks_for(keys.count);
+    Blocks<> blocks = Blocks<>::of(keys.count, survey.seen);
+    const int notice = min(blocks.count(), NOTICE);
 #pragma unroll 1
-    for (int block = blocks - 1; block >= 0; --block) {
-      sm.keys_wanted().arrive(lane == 0 && block + 1 == min(blocks, NOTICE));
-      load_stage({keys.first + block * BLOCK_N, min(keys.count - block * BLOCK_N, BLOCK_N), keys.head, keys.batch});
-    }
+    do {
+      const int key = blocks.last * BLOCK_N;
+      sm.keys_wanted().arrive(lane == 0 && blocks.count() == notice);
+      load_stage({keys.first + key, min(keys.count - key, BLOCK_N), keys.head, keys.batch});
+    } while (blocks.advance());
   }
 }
 

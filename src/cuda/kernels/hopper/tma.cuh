@@ -27,15 +27,21 @@ FV_INLINE void await_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(N) : "memory");
 }
 
+struct Corner {
+  int within, low, high;
+
+  // Has it worked out here, and not after a wait that follows.
+  FV_INLINE Corner pinned() {
+    asm volatile("" : "+r"(within), "+r"(low), "+r"(high));
+    return *this;
+  }
+};
+
 // A tensor, and the map made of it for tiles of ROWS rows and PANELS panels.
 template <int ROWS, int PANELS>
 struct Mapped {
   const TensorMap& map;
   const Array& array;
-
-  struct Corner {
-    int within, low, high;
-  };
 
   FV_INLINE Corner corner(RowSpan rows) const {
     const u64 bytes = 2 * (u32(rows.batch) * array.batch_stride + u32(rows.head) * array.head_stride +
@@ -43,9 +49,10 @@ struct Mapped {
     return {ROWS - rows.count, int(bytes % (u64(1) << kMapHighShift) >> kMapLowShift), int(bytes >> kMapHighShift)};
   }
 
+  FV_INLINE void load(u32 to, RowSpan rows, Barrier full) const { load(to, corner(rows), full, ROWS); }
+
   // The rows may be part of a taller tile.
-  FV_INLINE void load(u32 to, RowSpan rows, Barrier full, int tile_rows = ROWS) const {
-    const Corner c = corner(rows);
+  FV_INLINE void load(u32 to, Corner c, Barrier full, int tile_rows) const {
 #pragma unroll
     for (int i = 0; i < PANELS; ++i) {
       asm volatile(

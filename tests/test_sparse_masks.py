@@ -1,0 +1,72 @@
+"""Masks that hide whole blocks or leave them alone, in calls large enough for a GPU to look for such blocks."""
+
+from math import inf, nan
+
+import pytest
+import torch
+
+import foveal
+from harness.accuracy import assert_identical, check_attention
+from harness.parameters import dtypes, with_dtypes
+
+pytestmark = pytest.mark.large
+
+
+def patchwork(backend, *shape, side=300):
+    """Squares that are hidden or not, in which a few single scores are the other way."""
+    squares = backend.rand(*shape[:-2], *(-(-length // side) for length in shape[-2:])) < 0.4
+    mask = squares.repeat_interleave(side, -2).repeat_interleave(side, -1)[..., : shape[-2], : shape[-1]]
+    return mask ^ (backend.rand(*shape) < 1e-5)
+
+
+def as_dtype(mask, dtype):
+    return mask if dtype == torch.bool else torch.where(mask, 0, -inf).to(dtype)
+
+
+@pytest.mark.parametrize("seq_k", [2048, 2101])
+@with_dtypes("mask_dtype", ["bool", "float32", "bfloat16", "float16"], gpu=[torch.bfloat16])
+def test_each_dtype_of_mask(gpu, mask_dtype, seq_k, dtype):
+    mask = as_dtype(patchwork(gpu, 1100, seq_k), getattr(torch, mask_dtype))
+    if mask.is_floating_point():
+        mask[::401, ::509] = 7
+    check_attention(gpu, *gpu.qkv(dtype, seq_q=1100, seq_k=seq_k), mask=mask)
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 1100, 2048), (4, 1100, 2048), (2, 1, 1, 2048), (1100, 1)], ids=str)
+@dtypes(torch.bfloat16)
+def test_each_broadcast(backend, shape, dtype):
+    check_attention(backend, *backend.qkv(dtype, seq_q=1100, seq_k=2048), mask=patchwork(backend, *shape))
+
+
+@with_dtypes("dim", [64, 128, 256], gpu=[torch.bfloat16])
+def test_with_other_ways_to_hide_keys(gpu, dim, dtype):
+    inputs, mask = gpu.qkv(dtype, seq_q=1500, seq_k=1600, dim=dim), patchwork(gpu, 1500, 1600)
+    check_attention(gpu, *inputs, mask=mask, causal=True)
+    check_attention(gpu, *inputs, mask=mask, causal=True, q_offset=gpu.indices([-333, 517]))
+    ranges = {"key_start": gpu.indices([0, 777]), "key_end": gpu.indices([1203, 1600])}
+    check_attention(gpu, *inputs, mask=mask.T.contiguous().T, window=(901, 55), **ranges)
+
+
+@dtypes(torch.bfloat16)
+def test_long_rows_that_see_only_a_few_stretches(gpu, dtype):
+    mask = torch.zeros(400, 30000, dtype=torch.bool, device=gpu.device)
+    mask[:130, :200] = mask[100:250, 16000:17000] = mask[5, -1] = True
+    check_attention(gpu, *gpu.qkv(dtype, batch=3, seq_q=400, seq_k=30000), mask=mask)
+
+
+@dtypes(torch.bfloat16)
+def test_a_nan_in_a_hidden_block_reaches_its_row(backend, dtype):
+    mask = as_dtype(torch.arange(2048, device=backend.device).expand(1100, -1) < 500, dtype)
+    mask[700, 1500] = nan
+    out, _ = check_attention(backend, *backend.qkv(dtype, seq_q=1100, seq_k=2048), mask=mask)
+    assert out.isnan().any(3).sum() == 2 * 4
+
+
+def test_a_graph_follows_a_changed_mask(gpu):
+    inputs, mask = gpu.qkv(torch.bfloat16, seq_q=1100, seq_k=2048), patchwork(gpu, 1100, 2048)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = foveal.attention(*inputs, mask=mask)
+    mask.logical_not_()
+    graph.replay()
+    assert_identical(out, check_attention(gpu, *inputs, mask=mask)[0])
