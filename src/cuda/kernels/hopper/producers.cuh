@@ -1,4 +1,4 @@
-// The three threads that feed the Hopper attention kernel's consumers. With a paged cache a loader is a whole warp.
+// The three threads that feed the Hopper attention kernel's consumers. With a paged cache two whole warps load.
 #pragma once
 
 #include "hopper/layout.cuh"
