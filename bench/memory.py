@@ -46,8 +46,9 @@ def _extra_bytes(case: Case) -> tuple[int, float]:
     if not case.backward:
         out = torch.full_like(problem.q, torch.nan)
         return _peak_bytes(lambda: problem.run(out), case.device)[0], check.sampled_error(problem, out)
-    # The reference for every row would take minutes, so only a sample of them has an upstream gradient.
-    rows = check.sampled_rows(case)
+    # The reference for every row would take minutes, so only a sample of them has an upstream gradient. The first
+    # row sees one key, so its scores' gradient is all rounding, which would dwarf what so few rows give the other keys.
+    rows = check.sampled_rows(case)[1:]
     kept = problem.upstream[:, rows]
     problem.upstream.zero_()[:, rows] = kept
     peak, gradients = _peak_bytes(problem.backward(), case.device)
