@@ -50,6 +50,19 @@ def test_packed_inputs_and_out(backend, layout, dtype):
     assert_only_view_written(out)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("layout", ["some_rows", "some_columns"])
+def test_a_large_out(backend, layout):
+    q, k, v = backend.qkv(torch.float32, batch=3, seq_q=5501, seq_k=9)
+    out = laid_out(layout, q, POISON)
+    check_attention(backend, q, k, v, out=out)
+    assert_only_view_written(out)
+    inputs = backend.packed(torch.float32, [9000, 7503], [9, 5])
+    out = laid_out(layout, inputs[0], POISON)
+    check_varlen(backend, *inputs, out=out)
+    assert_only_view_written(out)
+
+
 @dtypes(gpu=BOTH_WIDTHS)
 def test_slices_of_one_projection(backend, dtype):
     q, k, v, out = backend.randn(2, 200, 12, 64, dtype=dtype).split([4, 2, 2, 4], 2)

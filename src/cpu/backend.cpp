@@ -38,6 +38,7 @@ void attention(const AttentionProblem& problem) {
 
   const ScoreRules rules = score_rules(problem);
   const Results results(plan, *isa.kernels, rules.unit);
+  results.touch_output();
   in_parallel({plan.tasks, plan.threads, plan.grain}, [&](TaskQueue& queue) {
     const AmxMode amx(isa.amx && problem.dtype == DType::bfloat16);
     ForwardWorker(plan, isa, rules, results, queue).drain();

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <vector>
 
+#include "base/numbers.h"
+#include "cpu/clear.h"
 #include "cpu/parallel.h"
 
 namespace foveal::cpu {
@@ -20,6 +22,22 @@ Partials Results::stored(const SequencePlan& plan, int64_t kv_head, int64_t row,
   const int64_t index = plan.first_partial + (kv_head * plan.rows + row) * plan.parts + part;
   float* record = parts_.get() + index * (problem_.dim_v + 2);
   return {.max = record, .sum = record + 1, .out = record + 2};
+}
+
+void Results::touch_output() const {
+  constexpr int64_t kLeastBytes = 16 << 20, kPageBytes = 4096, kPagesEach = 256;
+  const Strided& out = problem_.out;
+  const int64_t heads = problem_.heads, rows = (problem_.packed() ? 1 : problem_.batch) * problem_.seq_q * heads;
+  const int64_t row_bytes = problem_.dim_v * size_of(out.dtype);
+  const bool shares_pages = plan_.threads > 1 && problem_.kv_heads > 1 && out.head_stride < out.row_stride;
+  if (!shares_pages || rows * row_bytes < kLeastBytes) return;
+  const int64_t step = std::max<int64_t>(kPageBytes / row_bytes, 1);
+  in_parallel({ceil_div(rows, step), plan_.threads, kPagesEach}, [&](TaskQueue& queue) {
+    queue.drain([&](int64_t page) {
+      const int64_t token = page * step / heads;
+      clear_row(out, out.offset(token / problem_.seq_q, token % problem_.seq_q, page * step % heads), 1);
+    });
+  });
 }
 
 void Results::deliver(const Task& task, const QueryRows& rows, const Partials& partials) const {

@@ -13,6 +13,10 @@ class Results {
  public:
   Results(const Plan& plan, const Kernels& kernels, float unit);
 
+  /// Threads that work on the heads of the same tokens would otherwise all fault in the same pages of a fresh output,
+  /// and wait for each other in the system. Large outputs are always fresh, as allocators give them back.
+  void touch_output() const;
+
   /// Takes up to a panel of a task's rows, complete over its part of the keys. May overwrite `partials`. Threads may
   /// call it at once.
   void deliver(const Task& task, const QueryRows& rows, const Partials& partials) const;
