@@ -78,9 +78,9 @@ def test_any_rank_broadcasts(problem):
 def test_a_mask_over_several_batch_axes_is_not_repeated(mask, monkeypatch):
     seen, attend = [], _sdpa._attend
 
-    def spy(query, key, value, mask, *rest):
+    def spy(query, key, value, mask, common):
         seen.append(mask.untyped_storage().nbytes())
-        return attend(query, key, value, mask, *rest)
+        return attend(query, key, value, mask, common)
 
     monkeypatch.setattr(_sdpa, "_attend", spy)
     *qkv, bias = randn((2, 3, 4, 5, 8), (2, 3, 4, 7, 8), (2, 3, 4, 7, 6), mask)

@@ -24,15 +24,14 @@ def attend(
 ) -> tuple[Any, Any, Any]:
     """Returns (out, lse, saved), with None for those not asked for. A Call would cost every caller time to build."""
     q, _, v = tensors
-    rows = q.shape
+    rows = tuple(q.shape)
     if out is None:
-        values = getattr(v, "shape", ())
-        shape = rows if rows and values and rows[-1] == values[-1] else out_shape(tuple(rows), tuple(values))
+        shape = out_shape(rows, tuple(getattr(v, "shape", ())))
         out = adapter.empty_heads_first(q, shape) if heads_first else adapter.empty(q, shape)  # type: ignore[attr-defined]
     elif isinstance(out, adapter.Array):
         adapter.claim_out(operation, out)
-    lse = adapter.empty_float32(q, lse_shape(tuple(rows))) if return_lse else None
-    results = out, lse, adapter.empty_float32(q, saved_shape(tuple(rows))) if save else None
+    lse = adapter.empty_float32(q, lse_shape(rows)) if return_lse else None
+    results = out, lse, adapter.empty_float32(q, saved_shape(rows)) if save else None
     _KERNELS[operation](adapter, tensors, extra, common, results)
     return results
 

@@ -22,10 +22,15 @@ def _refuse(rule: str, **values: Any) -> NoReturn:
     raise ValueError(f"{_OPERATION}: {rule}, but {found}")
 
 
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, common: CommonOptions, shape: tuple[int, ...]
-) -> Tensor:
-    """For [batch, heads, seq, dim]. `shape` is the output's, which as in torch is contiguous if the query is."""
+def _empty_output(query: Tensor, value: Tensor, contiguous: bool) -> Tensor:
+    (batch, heads, seq, _), dim = query.shape, value.shape[3]
+    if contiguous:
+        return query.new_empty(batch, heads, seq, dim)
+    return query.new_empty_strided((batch, heads, seq, dim), (seq * heads * dim, dim, heads * dim, 1))
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, common: CommonOptions) -> Tensor:
+    """For [batch, heads, seq, dim]. As in torch, the output is contiguous if the query is."""
     keys, contiguous = (mask, None, None, None), query.is_contiguous()
     try:
         if not (
@@ -34,11 +39,7 @@ def _attend(
             or _torch.autocast_dtype(query)
             or _torch.needs_gradient(query, key, value, mask, common.scale)
         ):
-            _, heads, seq, dim = shape
-            if contiguous:
-                out = query.new_empty(*shape)
-            else:
-                out = query.new_empty_strided(shape, (seq * heads * dim, dim, heads * dim, 1))
+            out = _empty_output(query, value, contiguous)
             _core.attention_heads_first(_torch, (query, key, value), keys, common, out)
             return out
         tensors = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
@@ -122,8 +123,7 @@ def _attend_batches(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | No
             parts = zip(query.unbind(axis), key.unbind(axis), value.unbind(axis), masks, strict=True)
             return torch.stack([_attend_batches(*part, common) for part in parts], axis)
         mask = mask.flatten(0, -4)
-    query, key, value = (x.flatten(0, -4) for x in (query, key, value))
-    out = _attend(query, key, value, mask, common, (*query.shape[:3], value.shape[3]))
+    out = _attend(query.flatten(0, -4), key.flatten(0, -4), value.flatten(0, -4), mask, common)
     return torch.unflatten(out, 0, batch)
 
 
@@ -183,7 +183,7 @@ def scaled_dot_product_attention(
     plain = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]
     if plain and (q[1] == k[1] or (enable_gqa and k[1] != 0 and q[1] % k[1] == 0)):
         mask = None if attn_mask is None else _prepared_mask(attn_mask, query, (q[0], q[1], q[2], k[2]))
-        return _attend(query, key, value, mask, common, (q[0], q[1], q[2], v[3]))
+        return _attend(query, key, value, mask, common)
 
     rank = max(len(q), len(k), len(v))
     query, key, value = _aligned(query, key, value, enable_gqa)
