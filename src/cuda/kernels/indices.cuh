@@ -25,10 +25,10 @@ struct TableEntry {
   FV_INLINE i64 value(const Paging& paging) const { return paging.table.wide ? i64(u64(high) << 32 | u32(low)) : low; }
 };
 
-FV_INLINE i64 load_block(const Paging& paging, u32 batch, u32 page) {
-  Indices row = paging.table;
-  row.data = static_cast<const char*>(row.data) + batch * paging.table_row_stride * (row.wide ? 8 : 4);
-  return load_index(row, page);
+FV_INLINE i64 load_block(const Paging& paging, u32 batch, u32 page, bool when = true) {
+  TableEntry entry;
+  entry.load(paging, batch, page, when);
+  return entry.value(paging);
 }
 
 FV_INLINE bool is_block(const Paging& paging, i64 block) { return u64(block) < paging.blocks; }

@@ -10,14 +10,13 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr int kRows = 16, kWarps = 4, kMaxDim = 128, kPieceBytes = 16;
+constexpr int kRows = 16, kWarps = 4, kMaxDim = 128;
 
 /// Whether the kernel can load the keys and the values in whole pieces, and in runs that cross no page.
-bool can_load(const AttentionProblem& problem, int run) {
+bool can_load(const AttentionProblem& problem, PageOrders orders, int run) {
   const int per_piece = kPieceBytes / size_of(problem.k.dtype);
   if (!inputs_are_aligned(problem) || problem.dim % per_piece != 0 || problem.dim_v % per_piece != 0) return false;
   if (!problem.paging) return true;
-  const PageOrders orders = page_orders(problem);
   return problem.paging->page % run == 0 && orders.values != abi::kByElement &&
          (orders.keys == abi::kByRow || (orders.keys == abi::kByGroup && problem.paging->k.group == per_piece));
 }
@@ -33,7 +32,8 @@ std::optional<Plan> plan_decode(const AttentionProblem& problem, const runtime::
   const int dim = round_up(static_cast<int>(problem.dim), 64), dim_v = round_up(static_cast<int>(problem.dim_v), 64);
   // The registers hold 64 words of keys and values.
   const int run = (dim + dim_v) * size_of(problem.k.dtype) > 2 * kMaxDim ? 4 : 8;
-  if (!can_load(problem, run)) return std::nullopt;
+  const PageOrders orders = problem.paging ? page_orders(problem) : PageOrders{abi::kByRow, abi::kByRow};
+  if (!can_load(problem, orders, run)) return std::nullopt;
 
   Plan plan{.program = Program::decode,
             .defines = score_defines(problem),
@@ -46,7 +46,6 @@ std::optional<Plan> plan_decode(const AttentionProblem& problem, const runtime::
   plan.resident = general_residents(plan, limits);
   share_keys(problem, limits, plan);
   if (problem.paging) plan.defines.add("PAGED", 1).add("KEY_STEP", run);
-  const PageOrders orders = problem.paging ? page_orders(problem) : PageOrders{abi::kByRow, abi::kByRow};
   plan.defines.add("STORED", static_cast<int>(problem.k.dtype))
       .add("KEY_ORDER", orders.keys)
       .add("VALUE_ORDER", orders.values)

@@ -7,8 +7,6 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr int kPieceBytes = 16;
-
 int order_of_rows(const Strided& cache, const CacheForm& form, int64_t columns) {
   if (!has_pieces_of_rows(cache, form, columns, kPieceBytes / size_of(cache.dtype))) return abi::kByElement;
   return form.group == columns ? abi::kByRow : abi::kByGroup;

@@ -9,6 +9,9 @@
 
 namespace foveal::cuda {
 
+/// The most that one copy or load moves.
+constexpr int kPieceBytes = 16;
+
 /// How the general family copies each cache. See kByRow in kernels/params.h.
 struct PageOrders {
   int keys, values;

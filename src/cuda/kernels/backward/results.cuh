@@ -4,6 +4,7 @@
 #include "backward/share.cuh"
 
 // The sums of earlier segments. Being volatile keeps them in local memory, out of the main loop's registers.
+// Stowed would do that too, but costs the Hopper kernel 3% at heads of 64.
 template <int M>
 struct Earlier {
   volatile float values[M];

@@ -51,7 +51,7 @@ struct Warp {
 #pragma unroll
       for (int k = 0; k < DIM / 16; k += 2) {
         const int column = Keys::column(k / Keys::SLICES_EACH) + k % Keys::SLICES_EACH * 4;
-        load_piece(words[r][k / 2], row + 2 * column, place.present && column < p.dim);
+        load_words(words[r][k / 2], row + 2 * column, place.present && column < p.dim);
       }
     }
     meanwhile();

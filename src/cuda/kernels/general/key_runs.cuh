@@ -13,14 +13,14 @@
 
 // `words` stay as they are unless `when`. Each byte is read once, but a hint to keep it out of L1 or L2 slows a long
 // stream.
-#define FV_LOAD_PIECE(when) "{.reg .pred p; setp.ne.b32 p, " when ", 0; @p ld.global.nc.L2::128B"
-FV_INLINE void load_piece(u32 (&words)[2], const char* from, bool when) {
-  asm volatile(FV_LOAD_PIECE("%3") ".v2.b32 {%0, %1}, [%2];}"
+#define FV_LOAD_WORDS(when) "{.reg .pred p; setp.ne.b32 p, " when ", 0; @p ld.global.nc.L2::128B"
+FV_INLINE void load_words(u32 (&words)[2], const char* from, bool when) {
+  asm volatile(FV_LOAD_WORDS("%3") ".v2.b32 {%0, %1}, [%2];}"
                : "+r"(words[0]), "+r"(words[1])
                : "l"(from), "r"(int(when)));
 }
-FV_INLINE void load_piece(u32 (&words)[4], const char* from, bool when) {
-  asm volatile(FV_LOAD_PIECE("%5") ".v4.b32 {%0, %1, %2, %3}, [%4];}"
+FV_INLINE void load_words(u32 (&words)[4], const char* from, bool when) {
+  asm volatile(FV_LOAD_WORDS("%5") ".v4.b32 {%0, %1, %2, %3}, [%4];}"
                : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
                : "l"(from), "r"(int(when)));
 }
@@ -76,7 +76,7 @@ struct Keys {
     for (int n = 0; n < TILES; ++n, from += 2 * down) {
 #pragma unroll
       for (int i = 0; i < PIECES; ++i) {
-        load_piece(words[n][i], from + 4 * i * over, first + 2 * n < count && column(i) < p.dim);
+        load_words(words[n][i], from + 4 * i * over, first + 2 * n < count && column(i) < p.dim);
       }
     }
   }
@@ -104,7 +104,7 @@ struct ValueRows {
     for (int key = 0; key < RUN; ++key, from += p.v.row_stride * STORED_SIZE) {
 #pragma unroll
       for (int i = 0; i < PIECES; ++i) {
-        load_piece(words[key][i], from + 8 * WIDTH * i * STORED_SIZE,
+        load_words(words[key][i], from + 8 * WIDTH * i * STORED_SIZE,
                    key < run.count && first + 8 * WIDTH * i < p.dim_v);
       }
     }
@@ -141,7 +141,7 @@ struct ValueColumns {
     const i64 step = p.v.column_stride * STORED_SIZE;
     const char* from = run.v + threadIdx.x % 32 / 4 * step;
 #pragma unroll
-    for (int i = 0; i < DIM_V / 8; ++i, from += 8 * step) load_piece(words[i], from, run.count > 0 && 8 * i < p.dim_v);
+    for (int i = 0; i < DIM_V / 8; ++i, from += 8 * step) load_words(words[i], from, run.count > 0 && 8 * i < p.dim_v);
   }
 
   FV_INLINE void clear_from(int count) {

@@ -1,6 +1,6 @@
 // Attention forward for sm_90a, on 16-bit inputs that TMA can address.
 //
-// A persistent CTA has a scheduler, a loader and a storer thread, and GROUPS consumer warpgroups of 64 query rows each.
+// A persistent CTA has a scheduler, a loader and a storer, and GROUPS consumer warpgroups of 64 query rows each.
 // The consumers take turns on the tensor cores: in its turn a group issues O += P V for one block of keys and
 // S = Q K^T for the next, then does its softmax during the others' turns. The turns run on across tile boundaries.
 //
@@ -15,6 +15,7 @@
 //   O_SLOTS          staging buffers for the output, a divisor of GROUPS; with none, it is stored from registers
 //   SHARED_BYTES     the shared memory that the launch will ask for
 #include "hopper/consumer.cuh"
+#include "hopper/loader.cuh"
 #include "hopper/producers.cuh"
 
 extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
@@ -36,8 +37,8 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
 
   if (warp < 4) {
     shrink_registers<PRODUCER_REGS>();
-    if (warp == 0 && (PAGED || elect_one())) load_keys<true, LOADERS == 1>(p, sm, k_map, v_map);
-    if (LOADERS == 2 && warp == 3) load_keys<false, true>(p, sm, k_map, v_map);
+    if (warp == 0) Loader<true, LOADERS == 1>{p, sm, {k_map, p.k}, {v_map, p.v}}.run();
+    if (LOADERS == 2 && warp == 3) Loader<false, true>{p, sm, {k_map, p.k}, {v_map, p.v}}.run();
     if (warp == 1 && elect_one()) schedule_tiles(p, sm, q_map);
     if (STAGED_OUTPUT && warp == 2 && elect_one()) store_outputs(p, sm, o_map);
   } else {

@@ -1,4 +1,4 @@
-// The three threads that feed the Hopper attention kernel's consumers. With a paged cache two whole warps load.
+// The threads that hand out the Hopper attention kernel's tiles, and store their outputs.
 #pragma once
 
 #include "hopper/layout.cuh"
@@ -58,66 +58,6 @@ FV_INLINE void schedule_tiles(const AttentionParams& p, Shared sm, const TensorM
     const u32 last = tiles_per_lane(p) * p.lanes - 1;
     sm.keys_wanted().wait(parity);
     if (!(flags & Job::CONTINUES)) index = p.counter ? gridDim.x + atomicInc(p.counter, last) : last + 1;
-  }
-}
-
-// A copy cannot cross a page, so each lane of a paged loader has KEY_STEP rows of a block.
-constexpr int LOADED_ROWS = PAGED ? KEY_STEP : BLOCK_N;
-
-// The rows of a block that this thread loads. The table has been checked.
-FV_INLINE RowSpan own_rows(const AttentionParams& p, RowSpan block) {
-  if (!PAGED || block.count == Job::NONE) return block;
-  const int skipped = threadIdx.x % 32 * LOADED_ROWS, count = max(min(block.count - skipped, LOADED_ROWS), 0);
-  const u32 first = block.first + skipped, page = first / p.paging.page;
-  return {int(first - page * p.paging.page), count, block.head,
-          count > 0 ? int(load_block(p.paging, block.batch, page)) : 0};
-}
-
-// Fills the ring, last block first. A stage holds what one turn needs: the values of the block before, and the keys of
-// this one.
-template <bool KEYS, bool VALUES>
-FV_INLINE void load_keys(const AttentionParams& p, Shared sm, const TensorMap& k_map, const TensorMap& v_map) {
-  constexpr int NOTICE = 2;  // the blocks still to load when the next tile is asked for
-  const int lane = PAGED ? threadIdx.x % 32 : 0;
-  Ring<STAGES> ring;
-  const Mapped<LOADED_ROWS, QK_PANELS> k = {k_map, p.k};
-  const Mapped<LOADED_ROWS, V_PANELS> v = {v_map, p.v};
-  RowSpan before = {0, Job::NONE};
-  const auto load_stage = [&](RowSpan block) {
-    const auto to = ring.take();
-    const Barrier full = sm.kv_full(to.slot);
-    const bool values = VALUES && before.count != Job::NONE, keys = KEYS && block.count != Job::NONE,
-               loads = lane < BLOCK_N / LOADED_ROWS;
-    block = own_rows(p, block);
-    const Corner value_corner = VALUES ? v.corner(before).pinned() : Corner{};
-    const Corner key_corner = KEYS ? k.corner(block).pinned() : Corner{};
-    sm.kv_empty(to.slot).wait(to.parity ^ 1);
-    if (lane == 0) full.arrive_expecting(values * V_BYTES + keys * K_BYTES);
-    if (PAGED) __syncwarp();
-    const u32 place = lane * LOADED_ROWS * 128;
-    if (loads && values) v.load(sm.v(to.slot) + place, value_corner, full, BLOCK_N);
-    if (loads && keys) k.load(sm.k(to.slot) + place, key_corner, full, BLOCK_N);
-    if (PAGED) __syncwarp();
-    before = block;
-  };
-
-  for (u32 parity = 0;; parity ^= 1) {
-    sm.keys_full().wait(parity);
-    const RowSpan keys = receive_rows(sm.keys());
-    const Survey survey = receive_survey(sm.keys() + 16);
-    if (PAGED) __syncwarp();
-    if (keys.count == Job::NONE) {
-      if (before.count != Job::NONE) load_stage(keys);
-      return;
-    }
-    Blocks<> blocks = Blocks<>::of(keys.count, survey.seen);
-    const int notice = min(blocks.count(), NOTICE);
-#pragma unroll 1
-    do {
-      const int key = blocks.last * BLOCK_N;
-      sm.keys_wanted().arrive(lane == 0 && blocks.count() == notice);
-      load_stage({keys.first + key, min(keys.count - key, BLOCK_N), keys.head, keys.batch});
-    } while (blocks.advance());
   }
 }
 

@@ -30,6 +30,10 @@ FV_INLINE void await_stores() {
 struct Corner {
   int within, low, high;
 
+  FV_INLINE static Corner at(u64 bytes, int within = 0) {
+    return {within, int(bytes % (u64(1) << kMapHighShift) >> kMapLowShift), int(bytes >> kMapHighShift)};
+  }
+
   // Has it worked out here, and not after a wait that follows.
   FV_INLINE Corner pinned() {
     asm volatile("" : "+r"(within), "+r"(low), "+r"(high));
@@ -43,10 +47,16 @@ struct Mapped {
   const TensorMap& map;
   const Array& array;
 
+  // In bytes, to the first of the rows, and from one tile to the next.
+  FV_INLINE u64 offset(RowSpan rows) const {
+    return 2 *
+           (u32(rows.batch) * array.batch_stride + u32(rows.head) * array.head_stride + rows.first * array.row_stride);
+  }
+  FV_INLINE u64 tile_bytes() const { return 2 * ROWS * array.row_stride; }
+
   FV_INLINE Corner corner(RowSpan rows) const {
-    const u64 bytes = 2 * (u32(rows.batch) * array.batch_stride + u32(rows.head) * array.head_stride +
-                           (rows.first + rows.count - ROWS) * array.row_stride);
-    return {ROWS - rows.count, int(bytes % (u64(1) << kMapHighShift) >> kMapLowShift), int(bytes >> kMapHighShift)};
+    rows.first -= ROWS - rows.count;
+    return Corner::at(offset(rows), ROWS - rows.count);
   }
 
   FV_INLINE void load(u32 to, RowSpan rows, Barrier full) const { load(to, corner(rows), full, ROWS); }
