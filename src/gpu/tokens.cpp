@@ -59,7 +59,8 @@ class TokenLaunch {
                 .dim = static_cast<int32_t>(stream.dim()),
                 .span = static_cast<int32_t>(problem_.span(stream)),
                 .rotates = stream.rotates,
-                .first_task = first_task};
+                .first_task = first_task,
+                .per_column = 1.0F / static_cast<float>(stream.dim())};
       first_task += ceil_div(layout.heads, plan.heads_each);
       arguments.push_back(target_.bind(stream.from, layout.from));
       arguments.push_back(stream.cache ? bind_cache(*stream.cache, layout)

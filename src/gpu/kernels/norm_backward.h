@@ -54,7 +54,7 @@ FV_KERNEL void norm_backward(FV_KERNEL_PARAMS(TokenParams) p FV_AT(0), FV_FAULT 
 
   for (int round = 0; round < p.rounds; ++round) {
     const Unit unit = unit_at(stream, lane.unit + round * kSimdLanes);
-    const Numbers weights = normed ? load_weights(p, stream, weight, unit) : filled(1.0f);
+    const Numbers weights = load_weights(p, stream, weight, unit);
     Numbers sums = filled(0.0f);
     for (uint32_t first = 0; first < p.tokens; first += p.places) {
       const bool present = lane.place < p.places && lane.place < p.tokens - first;
@@ -70,17 +70,17 @@ FV_KERNEL void norm_backward(FV_KERNEL_PARAMS(TokenParams) p FV_AT(0), FV_FAULT 
         Operands o = load_operands(stream, head, unit, angles, weights);
         if (present && position < 0) o.g = filled(float_of(0x7fc00000u));
         if (normed) {
-          float squares = dot_of(o.x, o.x), along = weighted_dot(o);
+          float dots[2] = {dot_of(o.x, o.x), weighted_dot(o)};
           for (int other = 0; other < p.rounds; ++other) {
             if (other == round) continue;
             const Unit there = unit_at(stream, lane.unit + other * kSimdLanes);
             const Operands more = load_operands(stream, head, there, load_angles(p, cosines, sines, position, there),
                                                 load_weights(p, stream, weight, there));
-            squares += dot_of(more.x, more.x);
-            along += weighted_dot(more);
+            dots[0] += dot_of(more.x, more.x);
+            dots[1] += weighted_dot(more);
           }
-          const float factor = norm_factor(p, sum_over_head(p, squares), stream.dim);
-          along = quotient(sum_over_head(p, along) * factor, float(stream.dim));
+          sum_over_head<2>(p, dots);
+          const float factor = norm_factor(p, stream, dots[0]), along = quotient(dots[1] * factor, float(stream.dim));
           FV_UNROLL
           for (int i = 0; i < 2 * WIDTH; ++i) {
             const float n = o.x.x[i] * factor;

@@ -77,15 +77,22 @@ FV_INLINE Raw round_numbers(const FV_THREAD float* x) {
   return raw;
 }
 
-// Neighbouring numbers of an array whose dtype is known only now.
+// Neighbouring numbers of an array whose dtype is known only now. Reading them waits for the load, so a caller with
+// several to fetch does that first.
 template <int COUNT>
-FV_INLINE void load_numbers(FV_THREAD float* x, const FV_DEVICE uchar* at, int dtype) {
+FV_INLINE Raw fetch_numbers(const FV_DEVICE uchar* at, int dtype) {
+  if (dtype == kFloat32) return load_raw<4 * COUNT>(at);
+  return load_raw<2 * COUNT>(at);
+}
+
+template <int COUNT>
+FV_INLINE void read_fetched(FV_THREAD float* x, Raw raw, int dtype) {
   if (dtype == kFloat32) {
-    read_numbers<kFloat32, COUNT>(x, load_raw<4 * COUNT>(at));
+    read_numbers<kFloat32, COUNT>(x, raw);
   } else if (dtype == kFloat16) {
-    read_numbers<kFloat16, COUNT>(x, load_raw<2 * COUNT>(at));
+    read_numbers<kFloat16, COUNT>(x, raw);
   } else {
-    read_numbers<kBfloat16, COUNT>(x, load_raw<2 * COUNT>(at));
+    read_numbers<kBfloat16, COUNT>(x, raw);
   }
 }
 

@@ -32,6 +32,7 @@ struct Stream {
   int32_t rotates, cached;
   uint32_t first_task;
   float scale;
+  float per_column;  // 1 / dim
 };
 
 // A task is up to `heads_each` heads of one stream. A SIMD group does one task of several tokens, with 2^lane_shift

@@ -47,6 +47,33 @@ FV_INLINE int find_slot(FV_PARAMS(TokenParams) p, const FV_DEVICE uchar* slots, 
   return -2;
 }
 
+FV_INLINE int64_t slot_offset(FV_PARAMS(TokenParams) p, FV_PARAMS(View) cache, uint32_t slot) {
+  return cache.origin + int64_t(slot / p.page) * cache.token_strides[0] +
+         int64_t(slot % p.page) * cache.token_strides[1];
+}
+
+FV_INLINE float scale_of(FV_PARAMS(Stream) stream, const FV_DEVICE uchar* scales, int head) {
+  FV_PARAMS(View) view = stream.scales;
+  float scale = stream.scale;
+  if (view.dtype != kNoArray)
+    read_fetched<1>(&scale, fetch_numbers<1>(scales + view.origin + head * view.column_stride, view.dtype), view.dtype);
+  return scale;
+}
+
+struct Heads {
+  Pieces at[kHeadsAtOnce];
+};
+
+// Those from `end` on read as zeros.
+FV_INLINE Heads load_heads(FV_PARAMS(Stream) stream, const FV_DEVICE uchar* from, Unit unit, int first, int end) {
+  Heads heads;
+  FV_UNROLL
+  for (int h = 0; h < kHeadsAtOnce; ++h)
+    heads.at[h] =
+        load_unit(first + h < end, from + (first + h) * stream.from.head_stride, stream.from, unit, stream.dim);
+  return heads;
+}
+
 FV_KERNEL void rewrite_tokens(FV_KERNEL_PARAMS(TokenParams) p FV_AT(0), FV_FAULT fault FV_AT(1),
                               const FV_DEVICE uchar* cosines FV_AT(2), const FV_DEVICE uchar* sines FV_AT(3),
                               const FV_DEVICE uchar* positions FV_AT(4), const FV_DEVICE uchar* slots FV_AT(5),
@@ -67,19 +94,14 @@ FV_KERNEL void rewrite_tokens(FV_KERNEL_PARAMS(TokenParams) p FV_AT(0), FV_FAULT
   // Lanes past the last token stay, for the others' sums.
   const bool present = lane.place < p.tokens;
   const uint32_t token = present ? lane.place : 0;
-  const int position = ROTATION != kNoRotation && present ? find_position(p, positions, token, lane, fault) : 0;
-  const int slot = present ? find_slot(p, slots, token, lane, fault) : -1;
-  const bool bad = position < 0 || slot == -2, cached = stream.cached != 0;
-  const bool stores = present && (!cached || (slot >= 0 && !bad));
-  const bool normed = NORM != 0 && stream.weight.dtype != kNoArray,
+  const int end_head = present ? lane.end_head : 0;
+  const bool cached = stream.cached != 0, normed = NORM != 0 && stream.weight.dtype != kNoArray,
              rotates = ROTATION != kNoRotation && stream.rotates != 0;
   from += token_offset(p, stream.from, token);
-  to += cached ? stream.to.origin + int64_t(uint32_t(max(slot, 0)) / p.page) * stream.to.token_strides[0] +
-                     int64_t(uint32_t(max(slot, 0)) % p.page) * stream.to.token_strides[1]
-               : token_offset(p, stream.to, token);
 
   // With several rounds a task has one head, whose norm must be known before any of it is written.
   float earlier_squares = 0.0f;
+  FV_ROLLED
   for (int round = 0; normed && p.rounds > 1 && round < p.rounds; ++round) {
     const Unit unit = unit_at(stream, lane.unit + round * kSimdLanes);
     const Numbers x =
@@ -88,50 +110,54 @@ FV_KERNEL void rewrite_tokens(FV_KERNEL_PARAMS(TokenParams) p FV_AT(0), FV_FAULT
   }
 
   for (int round = 0; round < p.rounds; ++round) {
+    // What needs no index is asked for first, so that the waits overlap.
     const Unit unit = unit_at(stream, lane.unit + round * kSimdLanes);
+    Heads heads = load_heads(stream, from, unit, lane.first_head, end_head);
+    const Pieces fetched_weights = NORM != 0 ? fetch_weights(stream, weight, unit) : Pieces{};
+    const int position = ROTATION != kNoRotation && present ? find_position(p, positions, token, lane, fault) : 0;
+    const int slot = present ? find_slot(p, slots, token, lane, fault) : -1;
     const Angles angles = load_angles(p, cosines, sines, rotates && present ? position : -1, unit);
-    const Numbers weights = normed ? load_weights(p, stream, weight, unit) : filled(1.0f);
+    const Numbers weights = read_weights(p, stream, fetched_weights);
+
+    const bool bad = position < 0 || slot == -2, stores = present && (!cached || (slot >= 0 && !bad));
+    FV_DEVICE uchar* row = to + (cached ? slot_offset(p, stream.to, max(slot, 0)) : token_offset(p, stream.to, token));
     const int64_t offsets[2] = {cached ? column_offset(stream, uint32_t(unit.columns[0])) : 0,
                                 cached ? column_offset(stream, uint32_t(unit.columns[1])) : 0};
 
     for (int first = lane.first_head; first < lane.end_head; first += kHeadsAtOnce) {
-      Pieces heads[kHeadsAtOnce];
-      FV_UNROLL
-      for (int h = 0; h < kHeadsAtOnce; ++h) {
-        heads[h] = load_unit(present && first + h < lane.end_head, from + (first + h) * stream.from.head_stride,
-                             stream.from, unit, stream.dim);
+      float squares[kHeadsAtOnce] = {};
+      if (normed) {
+        FV_UNROLL
+        for (int h = 0; h < kHeadsAtOnce; ++h) {
+          const Numbers x = widened(heads.at[h]);
+          squares[h] = p.rounds > 1 ? earlier_squares : dot_of(x, x);
+        }
+        sum_over_head<kHeadsAtOnce>(p, squares);
       }
       FV_UNROLL
       for (int h = 0; h < kHeadsAtOnce; ++h) {
-        if (first + h >= lane.end_head) continue;
-        Pieces pieces = heads[h];
+        if (!stores || first + h >= lane.end_head) continue;
+        Pieces pieces = heads.at[h];
         if (rotates) {
           Numbers x = widened(pieces);
-          if (normed) {
-            const float factor =
-                norm_factor(p, sum_over_head(p, p.rounds > 1 ? earlier_squares : dot_of(x, x)), stream.dim);
-            FV_UNROLL
-            for (int i = 0; i < 2 * WIDTH; ++i) x.x[i] = x.x[i] * factor * weights.x[i];
-          }
+          const float factor = normed ? norm_factor(p, stream, squares[h]) : 1.0f;
+          FV_UNROLL
+          for (int i = 0; NORM != 0 && i < 2 * WIDTH; ++i) x.x[i] = x.x[i] * factor * weights.x[i];
           pieces = rounded(turned(x, angles));
           if (bad) pieces = rounded(filled(float_of(0x7fc00000u)));
         }
-        if (!stores) continue;
-        FV_DEVICE uchar* head = to + (first + h) * stream.to.head_stride;
+        FV_DEVICE uchar* head = row + (first + h) * stream.to.head_stride;
         if (!cached) {
           store_unit(head, stream.to, unit, stream.dim, pieces);
           continue;
         }
-        float scale = stream.scale;
-        if (FP8_MANTISSA != 0 && stream.scales.dtype != kNoArray) {
-          load_numbers<1>(&scale, scales + stream.scales.origin + (first + h) * stream.scales.column_stride,
-                          stream.scales.dtype);
-        }
+        const float scale = FP8_MANTISSA != 0 ? scale_of(stream, scales, first + h) : 1.0f;
         FV_UNROLL
         for (int i = 0; i < 2; ++i) {
           if (unit.columns[i] < stream.dim) cache_piece(head + offsets[i], stream.to, encoded(pieces.raw[i], scale));
         }
       }
+      heads = load_heads(stream, from, unit, first + kHeadsAtOnce, end_head);
     }
   }
 }

@@ -34,17 +34,18 @@ FV_INLINE Lane find_lane(FV_PARAMS(TokenParams) p, uint32_t group, uint32_t inde
               int(lane) & ((1 << p.lane_shift) - 1)};
 }
 
-// Every lane of the SIMD group must come here.
-FV_INLINE float sum_over_head(FV_PARAMS(TokenParams) p, float x) {
-  FV_UNROLL
-  for (int shift = 0; shift < 5; ++shift) {
-    if (shift < p.lane_shift) x += swap_lanes(x, 1 << shift);
+// Sums each of COUNT numbers over a head's lanes. Every lane of the SIMD group must come here.
+template <int COUNT>
+FV_INLINE void sum_over_head(FV_PARAMS(TokenParams) p, FV_THREAD float* x) {
+  FV_ROLLED
+  for (int shift = 0; shift < p.lane_shift; ++shift) {
+    FV_UNROLL
+    for (int i = 0; i < COUNT; ++i) x[i] += swap_lanes(x[i], 1 << shift);
   }
-  return x;
 }
 
-FV_INLINE float norm_factor(FV_PARAMS(TokenParams) p, float squares, int dim) {
-  return inverse_root(quotient(squares, float(dim)) + p.eps);
+FV_INLINE float norm_factor(FV_PARAMS(TokenParams) p, FV_PARAMS(Stream) stream, float squares) {
+  return inverse_root(multiply_add(squares, stream.per_column, p.eps));
 }
 
 FV_INLINE int64_t token_offset(FV_PARAMS(TokenParams) p, FV_PARAMS(View) view, uint32_t token) {
@@ -134,19 +135,30 @@ FV_INLINE float dot_of(Numbers a, Numbers b) {
   return sum;
 }
 
-FV_INLINE Numbers load_weights(FV_PARAMS(TokenParams) p, FV_PARAMS(Stream) stream, const FV_DEVICE uchar* weights,
-                               Unit unit) {
-  Numbers numbers = filled(0.0f);
+FV_INLINE Pieces fetch_weights(FV_PARAMS(Stream) stream, const FV_DEVICE uchar* weights, Unit unit) {
+  Pieces pieces = {};
   FV_UNROLL
   for (int i = 0; i < 2; ++i) {
-    if (unit.columns[i] >= stream.dim) continue;
-    load_numbers<WIDTH>(numbers.x + i * WIDTH,
-                        weights + stream.weight.origin + unit.columns[i] * stream.weight.column_stride,
-                        stream.weight.dtype);
+    if (stream.weight.dtype == kNoArray || unit.columns[i] >= stream.dim) continue;
+    pieces.raw[i] = fetch_numbers<WIDTH>(weights + stream.weight.origin + unit.columns[i] * stream.weight.column_stride,
+                                         stream.weight.dtype);
   }
+  return pieces;
+}
+
+// Ones, if the stream has no weight.
+FV_INLINE Numbers read_weights(FV_PARAMS(TokenParams) p, FV_PARAMS(Stream) stream, Pieces fetched) {
+  Numbers numbers;
   FV_UNROLL
-  for (int i = 0; i < 2 * WIDTH; ++i) numbers.x[i] += p.weight_offset;
+  for (int i = 0; i < 2; ++i) read_fetched<WIDTH>(numbers.x + i * WIDTH, fetched.raw[i], stream.weight.dtype);
+  FV_UNROLL
+  for (int i = 0; i < 2 * WIDTH; ++i) numbers.x[i] += stream.weight.dtype == kNoArray ? 1.0f : p.weight_offset;
   return numbers;
+}
+
+FV_INLINE Numbers load_weights(FV_PARAMS(TokenParams) p, FV_PARAMS(Stream) stream, const FV_DEVICE uchar* weights,
+                               Unit unit) {
+  return read_weights(p, stream, fetch_weights(stream, weights, unit));
 }
 
 // The angles of a unit's pairs. They come in two runs, each of which may pass through, if each piece holds whole pairs.
@@ -160,18 +172,22 @@ struct Angles {
 // A negative position turns nothing.
 FV_INLINE Angles load_angles(FV_PARAMS(TokenParams) p, const FV_DEVICE uchar* cosines, const FV_DEVICE uchar* sines,
                              int position, Unit unit) {
-  Angles angles = {};
+  Angles angles;
+  Pieces fetched[kRuns] = {};
   FV_UNROLL
   for (int run = 0; run < kRuns; ++run) {
     const int pair = ROTATION == kRotatesApart ? unit.columns[0] : unit.columns[run] / 2;
     angles.turns[run] = ROTATION != kNoRotation && position >= 0 && pair < p.pairs;
     if (!angles.turns[run]) continue;
-    load_numbers<kRunPairs>(angles.cosines + run * kRunPairs,
-                            cosines + p.cos.origin + position * p.cos.head_stride + pair * p.cos.column_stride,
-                            p.cos.dtype);
-    load_numbers<kRunPairs>(angles.sines + run * kRunPairs,
-                            sines + p.sin.origin + position * p.sin.head_stride + pair * p.sin.column_stride,
-                            p.cos.dtype);
+    fetched[run].raw[0] = fetch_numbers<kRunPairs>(
+        cosines + p.cos.origin + position * p.cos.head_stride + pair * p.cos.column_stride, p.cos.dtype);
+    fetched[run].raw[1] = fetch_numbers<kRunPairs>(
+        sines + p.sin.origin + position * p.sin.head_stride + pair * p.sin.column_stride, p.cos.dtype);
+  }
+  FV_UNROLL
+  for (int run = 0; run < kRuns; ++run) {
+    read_fetched<kRunPairs>(angles.cosines + run * kRunPairs, fetched[run].raw[0], p.cos.dtype);
+    read_fetched<kRunPairs>(angles.sines + run * kRunPairs, fetched[run].raw[1], p.cos.dtype);
   }
   FV_UNROLL
   for (int i = 0; i < WIDTH; ++i) angles.sines[i] = p.transposed != 0 ? -angles.sines[i] : angles.sines[i];
