@@ -9,26 +9,28 @@ FV_INLINE i64 load_index(const Indices& indices, u32 place) {
                       : __ldg(static_cast<const int*>(indices.data) + offset);
 }
 
+FV_INLINE const char* table_address(const Paging& paging, u32 batch, u32 page) {
+  const i64 offset = (batch * paging.table_row_stride + page * paging.table.stride) * (paging.table.wide ? 8 : 4);
+  return static_cast<const char*>(paging.table.data) + offset;
+}
+
 // An entry of a block table. Nothing waits for the load until `value` is called.
 struct TableEntry {
   int low, high;
 
   FV_INLINE void load(const Paging& paging, u32 batch, u32 page, bool when) {
-    const i64 offset = (batch * paging.table_row_stride + page * paging.table.stride) * (paging.table.wide ? 8 : 4);
     low = high = 0;
     asm volatile(
         "{.reg .pred p, q; setp.ne.b32 p, %3, 0; setp.ne.and.b32 q, %4, 0, p;"
         "@p ld.global.nc.b32 %0, [%2]; @q ld.global.nc.b32 %1, [%2 + 4];}"
         : "+r"(low), "+r"(high)
-        : "l"(static_cast<const char*>(paging.table.data) + offset), "r"(int(when)), "r"(paging.table.wide));
+        : "l"(table_address(paging, batch, page)), "r"(int(when)), "r"(paging.table.wide));
   }
   FV_INLINE i64 value(const Paging& paging) const { return paging.table.wide ? i64(u64(high) << 32 | u32(low)) : low; }
 };
 
-FV_INLINE i64 load_block(const Paging& paging, u32 batch, u32 page, bool when = true) {
-  TableEntry entry;
-  entry.load(paging, batch, page, when);
-  return entry.value(paging);
+FV_INLINE i64 load_block(const Paging& paging, u32 batch, u32 page) {
+  return load_index({table_address(paging, batch, page), 0, paging.table.wide}, 0);
 }
 
 FV_INLINE bool is_block(const Paging& paging, i64 block) { return u64(block) < paging.blocks; }

@@ -81,7 +81,7 @@ struct Loader {
     const int key = (blocks.last - int(lane / PIECES)) * BLOCK_N + lane % PIECES * PIECE_ROWS;
     const int count = key < 0 ? 0 : max(min(keys.count - key, PIECE_ROWS), 0);
     const u32 slot = keys.first + max(key, 0), page = slot / p.paging.page;
-    const int block = load_block(p.paging, keys.batch, page, count > 0);
+    const int block = count > 0 ? load_block(p.paging, keys.batch, page) : 0;
     const RowSpan rows = {int(slot - page * p.paging.page), count, keys.head, block};
     const Corner of_keys = KEYS ? k.corner(rows).pinned() : Corner{};
     const Corner of_values = VALUES ? v.corner(rows).pinned() : Corner{};
