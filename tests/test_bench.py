@@ -14,6 +14,7 @@ from bench.flex import Flex
 from bench.peers import Variant, default_backward, plain_read
 from bench.problem import Problem
 from bench.suites import SUITES
+from foveal._options import CommonOptions
 
 SMALL = Case(2, 200, 4, 32, dtype=torch.float32, device="cpu")
 VARIANTS = [
@@ -171,7 +172,7 @@ def test_the_whole_model(monkeypatch):
 
     size = model.Size(2, 32, 4, 2, 32, 64, torch.float32, (1, 20), (2, 30))
     assert model.run("cpu", size, scripted_timer).summary.count("ratio 2.000") == 2
-    monkeypatch.setattr(_attention, "attention", lambda *x, **options: foveal.attention(*x, **options | {"scale": 9.0}))
+    monkeypatch.setattr(_attention, "CommonOptions", lambda *fields: CommonOptions(*fields)._replace(scale=9.0))
     assert model.run("cpu", size, scripted_timer).summary.count("WRONG") == 2
 
 

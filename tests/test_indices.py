@@ -187,3 +187,14 @@ def test_the_next_call_warns_once(gpu, dtype):
     assert_reported_once("key_end")
     assert out.isfinite().all()
     assert caught[0].filename == __file__
+
+
+@dtypes(torch.bfloat16)
+def test_the_drop_in_warns_at_its_callers_line(gpu, dtype):
+    q, k, v = gpu.qkv(dtype, batch=3)
+    foveal.attention(q, k, v, **dense_options(gpu, "key_end", 291))
+    torch.cuda.synchronize()
+    with pytest.warns(RuntimeWarning, match="out of range") as caught:
+        foveal.scaled_dot_product_attention(k, k, v)
+    assert_reported_once("key_end")
+    assert caught[0].filename == __file__

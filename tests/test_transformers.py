@@ -14,6 +14,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelF
 
 import foveal
 import foveal.torch_ops
+from foveal import _core, _forward
+from foveal._options import CommonOptions
 from foveal.transformers import _attention, _mask
 from harness.backends import on_gpu
 
@@ -143,15 +145,16 @@ def assert_same_generation(name, inputs, cache, **options):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The keywords of each call that the adapter makes, with "packed" added."""
+    """What each forward call asks of the core."""
     seen = []
 
-    def spy(function, *arguments, **keywords):
-        seen.append(keywords | {"packed": function is foveal.attention_varlen})
-        return function(*arguments, **keywords)
+    def spy(function, packed, adapter, tensors, extra, common, results):
+        seen.append({"packed": packed, "mask": None if packed else extra[0], "window": common.window})
+        function(adapter, tensors, extra, common, results)
 
-    for name in "attention", "attention_varlen":
-        monkeypatch.setattr(_attention, name, functools.partial(spy, getattr(foveal, name)))
+    for name, function in _forward._KERNELS.items():
+        monkeypatch.setitem(_forward._KERNELS, name, functools.partial(spy, function, name == "attention_varlen"))
+    monkeypatch.setattr(_core, "attention_heads_first", functools.partial(spy, _core.attention_heads_first, False))
     return seen
 
 
@@ -400,8 +403,7 @@ def test_training_gives_the_gradients_of_eager_attention(name):
     ids=str,
 )
 def test_the_comparisons_would_show_a_dropped_option(name, dropped, monkeypatch):
-    for function in foveal.attention, foveal.attention_varlen:
-        monkeypatch.setattr(_attention, function.__name__, lambda *x, f=function, **more: f(*x, **more | dropped))
+    monkeypatch.setattr(_attention, "CommonOptions", lambda *fields: CommonOptions(*fields)._replace(**dropped))
     for test in (
         lambda: assert_same_outputs(name, text()),
         lambda: assert_same_generation(name, text(), "dynamic"),

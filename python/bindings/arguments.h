@@ -23,7 +23,10 @@ class Arguments {
  public:
   /// `adapter` is the module for the caller's kind of array.
   Arguments(std::string_view operation, nb::handle adapter)
-      : operation_(operation), adapter_(adapter), export_(adapter.attr("export")) {}
+      : operation_(operation), adapter_(adapter), export_(adapter.attr("export")) {
+    constexpr size_t kUsualObjects = 16;
+    objects_.reserve(kUsualObjects);
+  }
 
   TensorView tensor(std::string_view name, nb::handle value);
   std::optional<TensorView> optional_tensor(std::string_view name, nb::handle value);

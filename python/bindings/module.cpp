@@ -72,7 +72,7 @@ void call_attention_heads_first(nb::handle adapter, const nb::tuple& tensors, co
   const AttentionOptions options = read_dense(in.arguments, keys, common);
   TensorView out = in.arguments.tensor("out", output);
   for (TensorView* view : {&in.q, &in.k, &in.v, &out}) swap_heads_and_tokens(*view);
-  run([&] { attention(in.q, in.k, in.v, {.out = out}, options, in.context); }, 3);
+  run([&] { attention(in.q, in.k, in.v, {.out = out}, options, in.context); });
 }
 
 void call_attention(nb::handle adapter, const nb::tuple& tensors, const nb::tuple& keys, const nb::tuple& common,

@@ -23,6 +23,9 @@ class Adapter(Protocol):
     def empty(self, like: Any, shape: Sequence[int], /) -> Any:
         """A contiguous array with the dtype and device of `like`."""
 
+    def empty_output(self, q: Any, v: object, /) -> Any:
+        """A contiguous array like q, with the last axis of v, which may yet prove to be no array."""
+
     def empty_float32(self, like: Any, shape: Sequence[int], /) -> Any: ...
 
     def empty_on_host(self, shape: Sequence[int], /) -> Any:

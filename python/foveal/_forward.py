@@ -6,7 +6,7 @@ from typing import Any
 from foveal import _core
 from foveal._adapter import Adapter
 from foveal._options import CommonOptions
-from foveal._shapes import lse_shape, out_shape, saved_shape
+from foveal._shapes import lse_shape, saved_shape
 
 _KERNELS = {"attention": _core.attention, "attention_varlen": _core.attention_varlen}
 
@@ -24,14 +24,12 @@ def attend(
 ) -> tuple[Any, Any, Any]:
     """Returns (out, lse, saved), with None for those not asked for. A Call would cost every caller time to build."""
     q, _, v = tensors
-    rows = tuple(q.shape)
     if out is None:
-        shape = out_shape(rows, tuple(getattr(v, "shape", ())))
-        out = adapter.empty_heads_first(q, shape) if heads_first else adapter.empty(q, shape)  # type: ignore[attr-defined]
+        out = adapter.empty_heads_first(q, v) if heads_first else adapter.empty_output(q, v)  # type: ignore[attr-defined]
     elif isinstance(out, adapter.Array):
         adapter.claim_out(operation, out)
-    lse = adapter.empty_float32(q, lse_shape(rows)) if return_lse else None
-    results = out, lse, adapter.empty_float32(q, saved_shape(rows)) if save else None
+    lse = adapter.empty_float32(q, lse_shape(q.shape)) if return_lse else None
+    results = out, lse, adapter.empty_float32(q, saved_shape(q.shape)) if save else None
     _KERNELS[operation](adapter, tensors, extra, common, results)
     return results
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foveal._adapter import DLPACK_CODES
+from foveal._shapes import out_shape
 
 Array = np.ndarray
 
@@ -28,6 +29,10 @@ def export(value: object) -> object:
 
 def empty(like: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
     return np.empty(shape, like.dtype if like.dtype.isnative else like.dtype.newbyteorder("="))
+
+
+def empty_output(q: NDArray[Any], v: object) -> NDArray[Any]:
+    return empty(q, out_shape(q.shape, tuple(getattr(v, "shape", ()))))
 
 
 def empty_float32(like: NDArray[Any], shape: Sequence[int]) -> NDArray[np.float32]:

@@ -7,9 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from foveal import _core, _torch
-from foveal._adapter import is_traced
-from foveal._attention import attend
+from foveal import _heads_first, _torch
 from foveal._options import Align, CommonOptions
 from foveal._translate import describe, translated
 
@@ -22,32 +20,18 @@ def _refuse(rule: str, **values: Any) -> NoReturn:
     raise ValueError(f"{_OPERATION}: {rule}, but {found}")
 
 
-def _empty_output(query: Tensor, value: Tensor, contiguous: bool) -> Tensor:
-    (batch, heads, seq, _), dim = query.shape, value.shape[3]
-    if contiguous:
-        return query.new_empty(batch, heads, seq, dim)
-    return query.new_empty_strided((batch, heads, seq, dim), (seq * heads * dim, dim, heads * dim, 1))
+def _shape_of(name: str, tensor: Any) -> torch.Size:
+    if isinstance(tensor, Tensor) and not tensor.is_nested and len(shape := tensor.shape) >= 2:
+        return shape
+    _refuse(f"{name} must be a dense torch tensor of at least two axes", **{name: tensor})
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, common: CommonOptions) -> Tensor:
     """For [batch, heads, seq, dim]. As in torch, the output is contiguous if the query is."""
-    keys, contiguous = (mask, None, None, None), query.is_contiguous()
     try:
-        if not (
-            common.dropout_p != 0
-            or is_traced(query)
-            or _torch.autocast_dtype(query)
-            or _torch.needs_gradient(query, key, value, mask, common.scale)
-        ):
-            out = _empty_output(query, value, contiguous)
-            _core.attention_heads_first(_torch, (query, key, value), keys, common, out)
-            return out
-        tensors = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        result: Tensor = attend("attention", tensors, keys, common, False, None, contiguous)
+        return _heads_first.attend((query, key, value), (mask, None, None, None), common, query.is_contiguous())
     except ValueError as error:
         raise translated(error, _OPERATION, _NAMES) from None
-    out = result.transpose(1, 2)
-    return out.contiguous() if contiguous else out  # This copies only in a traced graph.
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:
@@ -162,10 +146,7 @@ def scaled_dot_product_attention(
     Returns:
         [..., heads, seq_q, dim_v]. A row that sees no key gives 0.
     """
-    for name, tensor in ("query", query), ("key", key), ("value", value):
-        if not isinstance(tensor, Tensor) or tensor.is_nested or tensor.ndim < 2:
-            _refuse(f"{name} must be a dense torch tensor of at least two axes", **{name: tensor})
-    q, k, v = query.shape, key.shape, value.shape
+    q, k, v = _shape_of("query", query), _shape_of("key", key), _shape_of("value", value)
     if q[-1] != k[-1]:
         _refuse("query and key must have the same last axis", query=query, key=key)
     if k[-2] != v[-2]:

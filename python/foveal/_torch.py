@@ -9,6 +9,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from foveal import _mps
 from foveal._adapter import DLPACK_CODES
+from foveal._shapes import out_shape
 
 Array = torch.Tensor
 
@@ -43,10 +44,17 @@ def empty(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return like.new_empty(*shape) if shape else like.new_empty(())  # torch parses a tuple more slowly.
 
 
-def empty_heads_first(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+def empty_output(q: torch.Tensor, v: object) -> torch.Tensor:
+    rows, values = q.shape, getattr(v, "shape", ())
+    if rows and values and rows[-1] == values[-1] and q.is_contiguous():
+        return torch.empty_like(q)  # torch then has no sizes to parse.
+    return empty(q, out_shape(tuple(rows), tuple(values)))
+
+
+def empty_heads_first(q: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     """[batch, seq, heads, dim], laid out with the heads before the tokens. It is no view, which autograd would mind."""
-    _, seq, heads, dim = shape
-    return like.new_empty_strided(shape, (heads * seq * dim, dim, seq * dim, 1))
+    (batch, seq, heads, _), dim = q.shape, v.shape[3]
+    return q.new_empty_strided((batch, seq, heads, dim), (heads * seq * dim, dim, seq * dim, 1))
 
 
 def empty_float32(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

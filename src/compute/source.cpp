@@ -1,6 +1,9 @@
 #include "compute/source.h"
 
 #include <algorithm>
+#include <array>
+#include <charconv>
+#include <limits>
 #include <sstream>
 
 #include "compute/digest.h"
@@ -14,7 +17,10 @@ Source::Source(File main, std::span<const File> headers) : main_(main), headers_
   digest_ = digest.hex();
 }
 
-Defines& Defines::add(std::string_view name, int value) { return add(name, std::to_string(value)); }
+Defines& Defines::add(std::string_view name, int value) {
+  std::array<char, std::numeric_limits<int>::digits10 + 2> digits{};
+  return add(name, {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr});
+}
 
 Defines& Defines::add(std::string_view name, std::string_view value) {
   constexpr size_t kUsualLength = 256;
@@ -23,7 +29,9 @@ Defines& Defines::add(std::string_view name, std::string_view value) {
   } else {
     text_ += '\n';
   }
-  text_.append(name).append(1, '=').append(value);
+  text_ += name;
+  text_ += '=';
+  text_ += value;
   return *this;
 }
 

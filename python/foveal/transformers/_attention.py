@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal._attention import attention, attention_varlen
+from foveal import _attention, _heads_first
+from foveal._options import CommonOptions
 from foveal._torch import autocast
 from foveal.transformers._batching import continue_batch
 from foveal.transformers._pattern import LazyMask, Pattern, same_sequence
@@ -31,7 +32,7 @@ def _refuse_unsupported(module: torch.nn.Module, keywords: dict[str, Any]) -> No
 def _pattern(module: torch.nn.Module, mask: Tensor | None, shape: tuple[int, ...], keywords: dict[str, Any]) -> Pattern:
     """As in eager attention, a mask says everything. Only without one do the layer's own settings count."""
     if isinstance(mask, LazyMask):
-        return mask.pattern if mask.dense is None and mask.shape == shape else Pattern(mask=mask.materialize())
+        return mask.pattern if mask.stands_for(shape) else Pattern(mask=mask.materialize())
     if mask is not None:
         return Pattern(mask=mask)
     causal, window = keywords.get("is_causal"), keywords.get("sliding_window")
@@ -65,12 +66,15 @@ def _in_one_dtype(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Te
     return query.to(dtype), key.to(dtype), value.to(dtype)
 
 
-def _run(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, keywords: dict[str, Any], options: dict[str, Any]) -> Any:
+def _run(
+    tensors: tuple[Tensor, Tensor, Tensor], pattern: Pattern, keywords: dict[str, Any], common: CommonOptions, lse: bool
+) -> Any:
     """Makes a packed call where sequences are all that hides keys, and otherwise a dense one."""
+    q, k, _ = tensors
     mask = _combine(pattern.mask, keywords.get("position_bias"))
     if keywords.get("indices") is not None:
-        mask = _combine(mask, _chosen_keys(keywords["indices"], k.shape[1]))
-    ranges = {"key_start": pattern.key_start, "key_end": pattern.key_end, "q_offset": pattern.q_offset}
+        mask = _combine(mask, _chosen_keys(keywords["indices"], k.shape[2]))
+    ranges = pattern.key_start, pattern.key_end, pattern.q_offset
 
     cu_seqlens_q, cu_seqlens_k = keywords.get("cu_seq_lens_q"), keywords.get("cu_seq_lens_k")
     if (cu_seqlens_q is None) != (cu_seqlens_k is None):
@@ -83,11 +87,15 @@ def _run(q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, keywords: dict[str, 
         cu_seqlens_q = cu_seqlens_k = torch.cat([pattern.cu_seqlens, cu_seqlens_q.to(q.device)]).sort().values
     if cu_seqlens_q is not None and cu_seqlens_k is not None:
         boundaries = cu_seqlens_q.to(q.device), cu_seqlens_k.to(q.device)
-        if mask is None and not options["return_lse"] and all(value is None for value in ranges.values()):
-            out = attention_varlen(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), *boundaries, **options)
-            return out.unflatten(0, q.shape[:2])
-        mask = _combine(mask, same_sequence(*boundaries, q.shape[0], q.shape[1], k.shape[1]))
-    return attention(q, k, v, mask=mask, **ranges, **options)  # type: ignore[arg-type]
+        if mask is None and not lse and all(value is None for value in ranges):
+            packed: Any = tuple(x.transpose(1, 2).flatten(0, 1) for x in tensors)
+            out = _attention.attend("attention_varlen", packed, (*boundaries, None, None), common, False, None)
+            return out.unflatten(0, (q.shape[0], q.shape[2]))
+        mask = _combine(mask, same_sequence(*boundaries, q.shape[0], q.shape[2], k.shape[2]))
+    if lse:
+        transposed: Any = tuple(x.transpose(1, 2) for x in tensors)
+        return _attention.attend("attention", transposed, (mask, *ranges), common, True, None)
+    return _heads_first.attend(tensors, (mask, *ranges), common, contiguous=False).transpose(1, 2)
 
 
 def attend(
@@ -108,16 +116,10 @@ def attend(
     batch, _, queries, _ = query.shape
     pattern = _pattern(module, attention_mask, (batch, 1, queries, key.shape[2]), keywords)
     token_sinks = keywords.get("sinks")  # [batch, heads, seq, 1], where s_aux has one for each head
-    options = {
-        "scale": scaling,
-        "window": (pattern.left, pattern.right),
-        "softcap": keywords.get("softcap"),
-        "sinks": keywords.get("s_aux"),
-        "dropout_p": dropout,
-        "return_lse": token_sinks is not None,
-    }
+    window, softcap, sinks = (pattern.left, pattern.right), keywords.get("softcap"), keywords.get("s_aux")
+    common = CommonOptions(False, "bottom_right", scaling, window, softcap, None, sinks, "full", False, dropout, None)
     q, k, v = _in_one_dtype(query, key, value)
-    out = _run(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), pattern, keywords, options)
+    out = _run((q, k, v), pattern, keywords, common, lse=token_sinks is not None)
     if token_sinks is not None:
         out, lse = out
         out = (out * (lse[..., None] - token_sinks).sigmoid().transpose(1, 2)).to(v.dtype).contiguous()

@@ -76,6 +76,11 @@ class LazyMask(Tensor):
         mask.dense = None
         return mask
 
+    def stands_for(self, shape: tuple[int, ...]) -> bool:
+        """Whether the pattern still says all, of a mask of this shape."""
+        with torch._C.DisableTorchFunctionSubclass():  # Every layer asks, and the override is slow.
+            return self.dense is None and self.shape == shape
+
     def materialize(self) -> Tensor:
         if self.dense is None:
             self.dense = self.pattern.additive(self)
