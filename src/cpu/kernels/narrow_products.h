@@ -32,18 +32,21 @@ struct NarrowScores {
 
   void run(StreamFetcher<V>* ahead) const {
     with_stored_elements<V>(keys, [&](const auto* base) {
-      in_groups<V, V::kRegisters / 8>(
-          0, rows, [&]<int kRows>(int row) { multiply<kRows>(base, row, row == 0 ? ahead : nullptr); });
+      in_groups<V, 4>(0, rows, [&]<int kRows>(int row) { multiply<kRows>(base, row, row == 0 ? ahead : nullptr); });
     });
   }
 
   template <int kRows, class T>
   [[gnu::noinline]] void multiply(const T* base, int row, StreamFetcher<V>* ahead) const {
+    // With few registers it is the keys that take turns, so that each is widened once.
+    constexpr int kKeys = least<V>(kStreams, V::kRegisters / 2 / kRows);
     const HeadRows from = keys;
     const int head_rows = rows;
     float* const first_scores = scores + row * padded<V>(from.count);
     const int count = keys.count, dim = keys.columns, whole = whole_columns<V>(keys);
     const int64_t query_stride = padded<V>(dim), stride = padded<V>(keys.count);
+    const auto contiguous = [](const T* at, int column) { return load<V>(at + column); };
+    const auto strided = [&](const T* at, int column) { return gather<V>(at, column, keys); };
     for (int key = 0; key < count; key += kStreams) {
       const T* starts[kStreams];
       FOVEAL_UNROLL
@@ -53,18 +56,23 @@ struct NarrowScores {
         const float* own = queries[head] + row * query_stride;
         const int64_t origin = head * from.head_stride;
         Float<V> sums[kRows][kStreams] = {};
-        const auto add = [&](int column, auto read) __attribute__((always_inline)) {
+        const auto add = [&](int first, int column, auto read) __attribute__((always_inline)) {
+          Float<V> x[kKeys];
           FOVEAL_UNROLL
-          for (int k = 0; k < kStreams; ++k) {
-            const Float<V> x = read(starts[k] + origin);
+          for (int k = 0; k < kKeys; ++k) x[k] = read(starts[first + k] + origin, column);
+          FOVEAL_UNROLL
+          for (int r = 0; r < kRows; ++r) {
+            const Float<V> query = in_register<V>(load<V>(own + r * query_stride + column));
             FOVEAL_UNROLL
-            for (int r = 0; r < kRows; ++r)
-              sums[r][k] = V::fma(load<V>(own + r * query_stride + column), x, sums[r][k]);
+            for (int k = 0; k < kKeys; ++k) sums[r][first + k] = V::fma(query, x[k], sums[r][first + k]);
           }
         };
-        int column = 0;
-        for (; column < whole; column += V::kLanes) add(column, [&](const T* at) { return load<V>(at + column); });
-        for (; column < dim; column += V::kLanes) add(column, [&](const T* at) { return gather<V>(at, column, keys); });
+        FOVEAL_UNROLL
+        for (int first = 0; first < kStreams; first += kKeys) {
+          int column = 0;
+          for (; column < whole; column += V::kLanes) add(first, column, contiguous);
+          for (; column < dim; column += V::kLanes) add(first, column, strided);
+        }
         FOVEAL_UNROLL
         for (int r = 0; r < kRows; ++r) V::sum4(sums[r], first_scores + (head * head_rows + r) * stride + key);
       }
@@ -108,7 +116,8 @@ struct NarrowValues {
                               first_sums + head * head_rows * stride,
                               stride,
                               first == 0};
-        int column = 0;
+        int column = own.count == kStreams ? whole & -kStepColumns : 0;
+        if (column > 0) add_step<kRows>(own, column, ahead);
         const auto fetcher = [&] { return column == 0 ? ahead : nullptr; };
         for (; column + kColumns <= whole; column += kColumns) add<kRows, kVectors>(own, column, contiguous, fetcher());
         for (; column < whole; column += V::kLanes) add<kRows, 1>(own, column, contiguous, fetcher());
@@ -129,6 +138,47 @@ struct NarrowValues {
     int64_t stride;
     bool first;
   };
+
+  static constexpr int kStepColumns = 2 * V::kLanes;
+
+  /// A single step has too few keys to repay holding the sums in registers, so this holds its weights.
+  template <int kRows, class T>
+  FOVEAL_INLINE static void add_step(const Batch<T>& batch, int columns, StreamFetcher<V>* ahead) {
+    constexpr int kHeld = least<V>(kRows, V::kRegisters / 2 / kStreams);
+    if (ahead != nullptr) ahead->fetch();
+    FOVEAL_UNROLL
+    for (int row = 0; row < kRows; row += kHeld) {
+      batch.first ? sweep<kHeld, true>(batch, row, columns) : sweep<kHeld, false>(batch, row, columns);
+    }
+  }
+
+  template <int kRows, bool kFirst, class T>
+  FOVEAL_INLINE static void sweep(const Batch<T>& batch, int row, int columns) {
+    const T* keys[kStreams];
+    Float<V> weights[kRows][kStreams];
+    FOVEAL_UNROLL
+    for (int k = 0; k < kStreams; ++k) {
+      keys[k] = batch.base + batch.offsets[k];
+      FOVEAL_UNROLL
+      for (int r = 0; r < kRows; ++r) weights[r][k] = V::splat(batch.weights[(row + r) * batch.weight_stride + k]);
+    }
+    float* const sums = batch.sums + row * batch.stride;
+    const int64_t stride = batch.stride;
+    for (int64_t column = 0; column < columns; column += kStepColumns) {
+      const auto sum_at = [&](int i) { return sums + i / 2 * stride + column + i % 2 * V::kLanes; };
+      Float<V> held[2 * kRows];
+      FOVEAL_UNROLL
+      for (int i = 0; i < 2 * kRows; ++i) held[i] = kFirst ? Float<V>{} : load<V>(sum_at(i));
+      FOVEAL_UNROLL
+      for (int k = 0; k < kStreams; ++k) {
+        const Float<V> values[2] = {load<V>(keys[k] + column), load<V>(keys[k] + column + V::kLanes)};
+        FOVEAL_UNROLL
+        for (int i = 0; i < 2 * kRows; ++i) held[i] = V::fma(weights[i / 2][k], values[i % 2], held[i]);
+      }
+      FOVEAL_UNROLL
+      for (int i = 0; i < 2 * kRows; ++i) store<V>(sum_at(i), held[i]);
+    }
+  }
 
   template <int kRows, int kVectors, class T, class Read>
   FOVEAL_INLINE static void add(const Batch<T>& batch, int column, const Read& read, StreamFetcher<V>* ahead) {

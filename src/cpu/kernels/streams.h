@@ -41,10 +41,9 @@ class StreamFetcher {
   /// Called for each step of each head.
   FOVEAL_INLINE void fetch() {
     constexpr int kLine = 64, kSecondLevel = 2;
-    FOVEAL_UNROLL
-    for (const int64_t start : starts_) {
-      for (const char *at = origin_ + start, *end = at + reach_; at < end; at += kLine)
-        __builtin_prefetch(at, 0, kSecondLevel);
+    for (const char *at = origin_, *end = at + reach_; at < end; at += kLine) {
+      FOVEAL_UNROLL
+      for (const int64_t start : starts_) __builtin_prefetch(at + start, 0, kSecondLevel);
     }
     advance();
   }

@@ -70,6 +70,15 @@ FOVEAL_INLINE Float<V> magnitude(Float<V> x) {
   return as_float<V>(as_bits<V>(x) & 0x7fffffffU);
 }
 
+/// On x86 the compiler would rather load a vector again for each use.
+template <class V>
+FOVEAL_INLINE Float<V> in_register(Float<V> x) {
+#ifdef __x86_64__
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 template <class V>
 FOVEAL_INLINE Int<V> lane_numbers() {
   Int<V> numbers{};
