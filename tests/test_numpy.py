@@ -122,7 +122,8 @@ ONES = np.ones((1, 3, 2, 8), np.float32)
         ({"q": ONES.astype(np.float64)}, "q is float64, but values must be"),
         ({"q": ONES.astype(np.uint16)}, "q is uint16, but values must be"),
         ({"k": ONES.astype(object)}, "k has a dtype that foveal does not take"),
-        ({"k": ONES.astype(ml_dtypes.float8_e4m3fnuz)}, "k has a dtype that foveal does not take"),
+        # NumPy 2.6 can lend this one, so that it gets as far as float64 does.
+        ({"k": ONES.astype(ml_dtypes.float8_e4m3fnuz)}, "k (has a dtype that foveal does not take|is float8, but)"),
         ({"v": torch.ones(1, 3, 2, 8)}, "v must be a NumPy array like the first argument, but is Tensor"),
         ({"out": read_only(ONES.copy())}, "out must be writeable"),
         ({"out": misaligned(ONES)}, "out must be aligned to its elements and in native byte order"),
