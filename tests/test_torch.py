@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import foveal
+import foveal._forward
 import foveal._torch
 from harness.accuracy import assert_identical
+from harness.memory import POISON, guarded_allocations
 from harness.options import make_options
 from harness.parameters import dtypes
 from harness.relay import relayed
@@ -17,6 +19,15 @@ from harness.relay import relayed
 @pytest.fixture
 def inputs():
     return list(torch.randn(3, 2, 10, 2, 8))
+
+
+@pytest.mark.parametrize("dim_v", [8, 4])
+def test_the_harness_poisons_all_of_a_forward_calls_results(inputs, dim_v, monkeypatch):
+    q, k, v = inputs
+    monkeypatch.setitem(foveal._forward._KERNELS, "attention", lambda *arguments: None)
+    with guarded_allocations():
+        out, lse = foveal.attention(q, k, v[..., :dim_v], return_lse=True)
+    assert_identical((out, lse), (torch.full((2, 10, 2, dim_v), POISON), torch.full((2, 2, 10), POISON)))
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

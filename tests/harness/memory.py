@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 import foveal._torch
+from foveal._shapes import out_shape
 
 POISON = -7168.0  # exact in every dtype, and not NaN, which is at times the right result
 _GUARD = 256  # elements; a multiple of any alignment that a kernel wants
@@ -28,6 +29,7 @@ def guarded_allocations():
     with mock.patch.multiple(
         foveal._torch,
         empty=lambda like, shape: allocate(like, shape, like.dtype),
+        empty_output=lambda q, v: allocate(q, out_shape(q.shape, v.shape), q.dtype),
         empty_float32=lambda like, shape: allocate(like, shape, torch.float32),
         workspace=lambda like, size: allocate(like, (size,), torch.uint8, 0xFF),
     ):
