@@ -113,7 +113,17 @@ def test_sizes_of_zero():
     assert (lse == -np.inf).all()
 
 
+def can_lend(array):
+    """NumPy 2.6 passes the dtypes of ml_dtypes through DLPack, and older versions do not."""
+    try:
+        array.__dlpack__()
+    except BufferError:
+        return False
+    return True
+
+
 ONES = np.ones((1, 3, 2, 8), np.float32)
+FNUZ = ONES.astype(ml_dtypes.float8_e4m3fnuz)
 
 
 @pytest.mark.parametrize(
@@ -122,8 +132,10 @@ ONES = np.ones((1, 3, 2, 8), np.float32)
         ({"q": ONES.astype(np.float64)}, "q is float64, but values must be"),
         ({"q": ONES.astype(np.uint16)}, "q is uint16, but values must be"),
         ({"k": ONES.astype(object)}, "k has a dtype that foveal does not take"),
-        # NumPy 2.6 can lend this one, so that it gets as far as float64 does.
-        ({"k": ONES.astype(ml_dtypes.float8_e4m3fnuz)}, "k (has a dtype that foveal does not take|is float8, but)"),
+        (
+            {"k": FNUZ},
+            "k is float8, but values must be" if can_lend(FNUZ) else "k has a dtype that foveal does not take",
+        ),
         ({"v": torch.ones(1, 3, 2, 8)}, "v must be a NumPy array like the first argument, but is Tensor"),
         ({"out": read_only(ONES.copy())}, "out must be writeable"),
         ({"out": misaligned(ONES)}, "out must be aligned to its elements and in native byte order"),
