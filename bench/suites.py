@@ -77,6 +77,19 @@ def ragged(device: str) -> list[Table]:
     return [Table("ragged lengths and GQA against the round shape", cases, RoundShape(), lowest_floor=0.9)]
 
 
+def between(device: str) -> list[Table]:
+    """Whether the gains on the usual grids hold off them."""
+    if device == "cuda":
+        lengths, dims, dtype, peer = (1500, 2900, 9000), [64, 128, 256], torch.bfloat16, Sdpa("cudnn")
+    else:
+        lengths, dims, dtype, peer = (350, 750, 2500), [64, 128], torch.float32, Sdpa()
+    shapes = [_shape(device, length, dim, causal) for dim in dims for causal in _BOTH for length in lengths]
+    cases = [replace(shape, dtype=dtype) for shape in shapes]
+    grouped = [replace(case, kv_heads=case.heads // 4) for case in cases if case.length == lengths[1]]
+    forward = [Table("lengths in between", cases, peer), Table("GQA", grouped, peer)]
+    return forward + [_backward(table) for table in forward]
+
+
 def peaked(device: str) -> list[Table]:
     length, peer = (4096, Sdpa("cudnn")) if device == "cuda" else (1024, Sdpa())
     dtypes = torch.bfloat16, torch.float16 if device == "cuda" else torch.float32
@@ -206,7 +219,7 @@ def cpu_backward(device: str) -> list[Table]:
 
 
 _FORWARD = hopper, general, vit, float32, cpu, onnx, ragged, peaked, options, flex, decode, paged, overhead
-_BACKWARD = hopper_backward, deterministic, general_backward, cpu_backward
+_BACKWARD = hopper_backward, deterministic, general_backward, cpu_backward, between
 SUITES: dict[str, Callable[[str], list[Table]]] = {
     suite.__name__.replace("_", "-"): suite for suite in (*_FORWARD, *_BACKWARD)
 }
