@@ -143,6 +143,29 @@ def test_every_fp8_code_is_read_exactly(backend, form, dtype):
     assert_identical(out, codes.view(FP8[form]).to(dtype).repeat_interleave(2, 1))
 
 
+@pytest.mark.parametrize("form", FP8)
+def test_every_fp8_code_is_read_exactly_from_a_whole_split_page(cpu, form):
+    """The keys weigh the same and have the same values."""
+    batch = Batch(cpu, torch.float32, [16, 16], stored=FP8[form], layout="split")
+    codes = cpu.tensor(range(256), torch.uint8).view(2, 2, 64)
+    batch.caches.values.view(torch.uint8)[batch.table[:, 0].long()] = codes[..., None]
+    batch.q.zero_()
+    out, _ = batch.attend()
+    assert_identical(out, codes.view(FP8[form]).float().repeat_interleave(2, 1))
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, FP8["e4m3"]], ids=str)
+@pytest.mark.parametrize(("page", "dim_v"), [(16, 64), (5, 7), (11, 13), (40, 8)])
+def test_both_layouts_give_the_same_bits(cpu, page, dim_v, stored):
+    dtype = torch.float32 if stored.itemsize == 1 else stored
+    batch = Batch(cpu, dtype, *MIXED, stored=stored, page=page, dim_v=dim_v)
+    expected = batch.check(window=(201, 0))
+    slots, flash = batch.slots(), batch.caches
+    batch.caches = Caches(cpu, stored, "split", blocks=len(flash.keys), page=page, dim_v=dim_v)
+    batch.caches.store(slots, *flash.load(slots))
+    assert_identical(batch.attend(window=(201, 0)), expected)
+
+
 @dtypes(torch.float32)
 def test_half_precision(backend, dtype):
     Batch(backend, dtype, *BATCHES["chunk"]).check(precision="half")

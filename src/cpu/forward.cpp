@@ -30,7 +30,7 @@ void ForwardWorker::carve(Carver& carver) {
   carver.take(staging_, panel_rows_ * std::max(dim, dim_v));
   const int64_t narrow_rows = std::min<int64_t>(plan_.most_panels, kGroupHeads) * kMaxLanes;
   carver.take(scores_, std::max<int64_t>(panel_rows_, narrow_rows) * (keys + kOverrun));
-  carver.take(key_offsets_, 3 * keys);
+  carver.take(key_offsets_, 4 * keys);
   carver.take(key_numbers_, keys);
   carver.take(sums_, narrow_rows * dim_v);
   carver.take(bias_, problem_.mask ? panel_rows_ * keys : 0);
@@ -110,8 +110,7 @@ void ForwardWorker::attend_span(int64_t begin, int64_t end) {
       attend_narrow(tile, next);
     } else {
       Fetch* const level = ahead_.level();
-      ahead_.push(next.values);
-      ahead_.push(next.keys);
+      look_ahead_to(next);
       attend_wide(tiles_.readable(tile, /*narrow=*/false));
       ahead_.drop_to(level);
     }
@@ -130,8 +129,10 @@ void ForwardWorker::attend_narrow(const KeyTile& first, const KeyTile& next) {
                      .numbers = key_numbers_};
   for (int head = 0; head < task_.kv_heads; head += group.count) {
     for (int i = 0; i < group.count; ++i) group.panels[i] = &block_[head + i].panel;
-    if (in_place)
-      group.next_keys = head + group.count < task_.kv_heads ? tiles_.of_later_head(first, head + 1).keys : next.keys;
+    const KeyTile after =
+        tiles_.footprint(head + group.count < task_.kv_heads ? tiles_.of_later_head(first, head + 1) : next);
+    group.next_keys = after.keys;
+    if (!in_place) group.next_values = after.values;
     const KeyTile tile = tiles_.readable(tiles_.of_later_head(first, head), /*narrow=*/true);
     Step step = step_for(block_[head], tile);
     step.heads = &group;
@@ -164,6 +165,12 @@ Step ForwardWorker::step_for(Slot& slot, const KeyTile& tile) {
   return step;
 }
 
+void ForwardWorker::look_ahead_to(const KeyTile& tile) {
+  const KeyTile footprint = tiles_.footprint(tile);
+  ahead_.push(footprint.values);
+  ahead_.push(footprint.keys);
+}
+
 /// With short sequences, much of a task's time would go in waiting for its first inputs and for its outputs.
 void ForwardWorker::look_past_task() {
   if (std::exchange(looked_past_task_, true)) return;
@@ -173,9 +180,7 @@ void ForwardWorker::look_past_task() {
   };
   if (const auto index = queue_.peek()) {
     const Task next = plan_.task(*index);
-    const KeyTile tile = tiles_.at(*next.plan, next.kv_head, next.first_key, next.end_key);
-    ahead_.push(tile.values);
-    ahead_.push(tile.keys);
+    look_ahead_to(tiles_.at(*next.plan, next.kv_head, next.first_key, next.end_key));
     push(next, problem_.q, problem_.dim, query_offsets_);
   }
   if (task_.plan->parts == 1) push(task_, problem_.out, problem_.dim_v, out_offsets_);

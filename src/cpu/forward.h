@@ -30,6 +30,7 @@ class ForwardWorker {
   void attend_narrow(const KeyTile& first, const KeyTile& next);
   void attend_wide(const KeyTile& tile);
   Step step_for(Slot& slot, const KeyTile& tile);
+  void look_ahead_to(const KeyTile& tile);
   void look_past_task();
   Partials partials_of(Slot& slot) const;
   QueryRows rows_of_slot(const Slot& slot) const;

@@ -79,8 +79,9 @@ struct HeadGroup {
   Panel* panels[kGroupHeads];
   int64_t key_stride, value_stride;  ///< From one head to the next
   Rows next_keys;                    ///< The first head's in the step after this one; perhaps none
+  Rows next_values;                  ///< Likewise, but only if this step's tile is a copy, which needs no fetching
   float* sums;                       ///< Room for the outputs of all the panels
-  int64_t* offsets;                  ///< Room for those of three tiles
+  int64_t* offsets;                  ///< Room for those of four tiles
   int32_t* numbers;                  ///< Room for the number of each key of a tile
 };
 

@@ -2,72 +2,63 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
+#include "cpu/page_copy.h"
 #include "gpu/kernels/fp8.h"
 
 namespace foveal::cpu {
+namespace {
+
+/// Whether a head's part of a block is one stretch of memory.
+bool fills_its_page(const Paging& paging, const Strided& cache, const CacheForm& form, int64_t columns) {
+  const int64_t last = (paging.page - 1) * cache.row_stride + (columns / form.group - 1) * form.group_stride +
+                       (form.group - 1) * cache.column_stride;
+  return last + 1 == paging.page * columns;
+}
+
+}  // namespace
 
 PagedRows::PagedRows(const Paging& paging, const Strided& cache, const CacheForm& form, int64_t columns)
     : paging_(paging),
       cache_(cache),
       form_(form),
       columns_(columns),
-      contiguous_(form.group == columns && (cache.column_stride == 1 || columns == 1)) {}
+      contiguous_(form.group == columns && (cache.column_stride == 1 || columns == 1)),
+      woven_(!contiguous_ && fills_its_page(paging, cache, form, columns)) {}
 
 void PagedRows::carve(Carver& carver, int64_t keys) {
   keys_ = keys;
   carver.take(offsets_, kLiveTiles * keys);
   if (in_place(/*narrow=*/false)) return;
+  carver.take(shares_, woven_ ? kLiveTiles * keys : 0);
   carver.take(copy_, keys * columns_);
   carver.take(copy_offsets_, keys);
   for (int64_t key = 0; copy_offsets_ != nullptr && key < keys; ++key) copy_offsets_[key] = key * columns_;
 }
 
 Rows PagedRows::at(const Sequence& sequence, int64_t kv_head, int64_t begin, int64_t count) {
-  int64_t* const offsets = offsets_ + turn_ * keys_;
+  const int64_t first = turn_ * keys_;
+  int64_t* const offsets = offsets_ + first;
   turn_ = (turn_ + 1) % kLiveTiles;
   for (int64_t key = 0, page = begin / paging_.page, slot = begin % paging_.page; key < count; ++page, slot = 0) {
     const int64_t start = paging_.block(sequence.batch, page) * form_.block_stride;
-    for (; slot < paging_.page && key < count; ++slot) offsets[key++] = start + slot * cache_.row_stride;
+    const int64_t run = std::min(paging_.page - slot, count - key);
+    for (int64_t i = 0; i < run; ++i) offsets[key + i] = start + (slot + i) * cache_.row_stride;
+    for (int64_t i = 0; woven_ && i < run; ++i) shares_[first + key + i] = start + (slot + i) * columns_;
+    key += run;
   }
   return rows_of(cache_, kv_head * cache_.head_stride, offsets, count, columns_);
 }
 
-template <class From, class To, class Convert>
-void PagedRows::copy(const Rows& rows, const Convert& convert) const {
-  constexpr int64_t kUsualGroup = 16 / sizeof(From);
-  const int64_t group = form_.group, stride = rows.column_stride;
-  for (int key = 0; key < rows.count; ++key) {
-    const From* from = static_cast<const From*>(rows.base) + rows.offsets[key];
-    auto* to = reinterpret_cast<To*>(copy_) + key * columns_;
-    for (const To* end = to + columns_; to < end; to += group, from += form_.group_stride) {
-      if (stride == 1 && group == kUsualGroup) {  // A known size spares each group a call or a loop.
-        std::array<From, kUsualGroup> piece;
-        std::memcpy(piece.data(), from, sizeof piece);
-        std::transform(piece.begin(), piece.end(), to, convert);
-      } else if (stride == 1) {
-        std::transform(from, from + group, to, convert);
-      } else {
-        for (int64_t column = 0; column < group; ++column) to[column] = convert(from[column * stride]);
-      }
-    }
-  }
+Rows PagedRows::footprint(Rows rows) const {
+  if (!woven_ || rows.count == 0) return rows;
+  rows.offsets = shares_ + (rows.offsets - offsets_);
+  rows.column_stride = 1;
+  return rows;
 }
 
 Rows PagedRows::copied(const Rows& rows) const {
-  switch (rows.dtype) {
-    case DType::float8_e4m3:
-      copy<uint8_t, uint16_t>(rows,
-                              [](uint8_t code) { return static_cast<uint16_t>(gpu::fp8_as_halves<3>(code << 8U)); });
-      break;
-    case DType::float8_e5m2:
-      copy<uint8_t, uint16_t>(rows,
-                              [](uint8_t code) { return static_cast<uint16_t>(gpu::fp8_as_halves<2>(code << 8U)); });
-      break;
-    case DType::float32: copy<float, float>(rows, std::identity()); break;
-    default: copy<uint16_t, uint16_t>(rows, std::identity());
-  }
+  copy_rows(rows, form_, copy_);
   return {copy_, copy_offsets_, 1, rows.count, rows.columns, is_float8(rows.dtype) ? DType::float16 : rows.dtype};
 }
 

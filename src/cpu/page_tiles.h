@@ -17,6 +17,9 @@ class PagedRows {
   /// Where the rows start in the cache. They stay valid through the next kLiveTiles - 1 calls.
   Rows at(const Sequence& sequence, int64_t kv_head, int64_t begin, int64_t count);
 
+  /// What to fetch ahead for rows from `at`. Rows that are woven together in a page each stand for an even share of it.
+  Rows footprint(Rows rows) const;
+
   /// Whether the kernels of that layout can read the rows where they lie.
   bool in_place(bool narrow) const { return contiguous_ && (narrow || !is_float8(cache_.dtype)); }
   /// A copy that they can read, which lasts until the next. fp8 becomes float16.
@@ -29,16 +32,13 @@ class PagedRows {
   /// The first tile of the next task may be fetched while the last three of this one are found.
   static constexpr int kLiveTiles = 4;
 
-  template <class From, class To, class Convert>
-  void copy(const Rows& rows, const Convert& convert) const;
-
   const Paging& paging_;
   const Strided& cache_;
   const CacheForm& form_;
   int64_t columns_, keys_ = 0;
-  bool contiguous_;
+  bool contiguous_, woven_;
   int turn_ = 0;
-  int64_t *offsets_ = nullptr, *copy_offsets_ = nullptr;
+  int64_t *offsets_ = nullptr, *shares_ = nullptr, *copy_offsets_ = nullptr;
   float* copy_ = nullptr;
 };
 

@@ -11,6 +11,7 @@ target_sources(foveal PRIVATE
   src/cpu/isa.cpp
   src/cpu/merge.cpp
   src/cpu/norm_backward.cpp
+  src/cpu/page_copy.cpp
   src/cpu/page_tiles.cpp
   src/cpu/parallel.cpp
   src/cpu/partial.cpp

@@ -79,6 +79,12 @@ class KeyTiles {
   }
 
   /// See PagedRows.
+  KeyTile footprint(KeyTile tile) const {
+    if (!paged_) return tile;
+    tile.keys = paged_->keys.footprint(tile.keys);
+    tile.values = paged_->values.footprint(tile.values);
+    return tile;
+  }
   bool in_place(bool narrow) const {
     return !paged_ || (paged_->keys.in_place(narrow) && paged_->values.in_place(narrow));
   }

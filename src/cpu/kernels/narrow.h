@@ -101,7 +101,10 @@ struct Narrow {
     };
     const HeadRows keys = ordered(slice<V>(step.tile->keys, visible.begin, visible.count), group.key_stride);
     const HeadRows values = ordered(slice<V>(step.tile->values, visible.begin, visible.count), group.value_stride);
-    StreamFetcher<V> ahead(keys, values, ordered(group.next_keys, group.key_stride));
+    const HeadRows next_keys = ordered(group.next_keys, group.key_stride);
+    auto ahead = group.next_values.count > 0
+                     ? StreamFetcher<V>(next_keys, ordered(group.next_values, group.value_stride))
+                     : StreamFetcher<V>(keys, values, next_keys);
     const auto number = [first = step.tile->first_key + visible.begin](int key) { return first + key; };
     const int listed = group.by_steps ? visible.count : 0;
     list_by_steps<V>(listed, group.numbers, number);

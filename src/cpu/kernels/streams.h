@@ -38,6 +38,9 @@ class StreamFetcher {
     for (int lead = most<V>(kLeadBytes / (keys.columns * size_), 4); lead > 0; --lead) advance();
   }
 
+  /// For steps through a tile that is at hand already: keeps a whole tile ahead.
+  StreamFetcher(const HeadRows& next_keys, const HeadRows& next_values) : parts_{next_keys, next_values} { start(0); }
+
   /// Called for each step of each head.
   FOVEAL_INLINE void fetch() {
     constexpr int kLine = 64, kSecondLevel = 2;

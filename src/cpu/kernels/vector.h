@@ -5,6 +5,7 @@
 //   splat(x), fma(a, b, c)
 //   max(a, b)          NaN if b is NaN; likewise min(a, b)
 //   widen(p)           kLanes Half or BFloat as floats, or kLanes Flag as integers
+//   extend(p)          optional: kLanes signed bytes as 16-bit integers
 //   narrow(p, x)       stores floats as Half, or the low halves of Bits as BFloat
 //   transpose(x)       of kLanes vectors, in place
 //   sum4(x, p)         stores the sums of four vectors
@@ -127,9 +128,15 @@ struct VectorOf {
 template <class V, int kMantissa>
 FOVEAL_INLINE Float<V> load_fp8(const void* source) {
   using Halves = typename VectorOf<uint16_t, V::kLanes>::Type;
-  typename VectorOf<int8_t, V::kLanes>::Type codes;
-  __builtin_memcpy(&codes, source, sizeof codes);
-  Halves bits = __builtin_convertvector(codes, Halves) << (10 - kMantissa);
+  Halves bits;
+  if constexpr (requires { V::extend(source); }) {
+    bits = __builtin_bit_cast(Halves, V::extend(source));  // On x86, GCC would convert each half by itself.
+  } else {
+    typename VectorOf<int8_t, V::kLanes>::Type codes;
+    __builtin_memcpy(&codes, source, sizeof codes);
+    bits = __builtin_convertvector(codes, Halves);
+  }
+  bits <<= 10 - kMantissa;
   if constexpr (kMantissa == 3) {
     bits &= 0xbf80;
     bits |= (bits + 0x80) & 0x4000;  // Only NaN carries.

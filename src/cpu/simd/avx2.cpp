@@ -28,6 +28,7 @@ struct Avx2 {
     return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_halves(source)), spread));
   }
   static Int widen(const Flag* source) { return __builtin_bit_cast(Int, _mm256_cvtepu8_epi32(_mm_loadu_si64(source))); }
+  static __m128i extend(const void* source) { return _mm_cvtepi8_epi16(_mm_loadu_si64(source)); }
 
   static void narrow(Half* target, Float x) { store_halves(target, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
   static void narrow(BFloat* target, Bits x) {

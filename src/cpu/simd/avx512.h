@@ -39,6 +39,7 @@ struct Avx512Vector {
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_halves(source)), 16));
   }
   static Int widen(const Flag* source) { return __builtin_bit_cast(Int, _mm512_cvtepu8_epi32(_mm_loadu_epi8(source))); }
+  static __m256i extend(const void* source) { return _mm256_cvtepi8_epi16(_mm_loadu_epi8(source)); }
 
   static void narrow(Half* target, Float x) { store_halves(target, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
   static void narrow(BFloat* target, Bits x) {
