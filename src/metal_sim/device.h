@@ -62,6 +62,7 @@ struct Counts {
   };
 
   uint64_t matrix_operations = 0;  ///< 8x8x8 products, each counted once for its SIMD group
+  uint64_t most_in_a_group = 0;    ///< Of those, in the busiest threadgroup
   uint64_t barriers = 0;           ///< Threadgroup barriers, each counted once for its group
   std::vector<Traffic> arguments;  ///< Bytes. Memory that two arguments share counts for only one of them.
 };

@@ -31,6 +31,14 @@ def test_the_block_map_is_filled_for_each_span_or_shared(metal, monkeypatch, bat
     )
 
 
+@pytest.mark.parametrize("budget", ["35", "22"], ids=["by_the_sizes", "by_the_lengths"])
+def test_each_packed_sequence_has_rows_of_its_own_length_in_the_map(metal, monkeypatch, budget):
+    """In both passes some rows have two words, some one and some none."""
+    monkeypatch.setenv("FOVEAL_METAL_BUDGET", budget)
+    packed = metal.packed(torch.float32, [40, 0, 1030, 5, 33], [1100, 9, 20, 0, 70], heads=2, kv_heads=1, dim=16)
+    check_gradients(metal, *packed, score_mod=bent, mask_mod=stripes)
+
+
 def test_blocks_of_a_split_cache_start_on_a_quad_of_keys(metal):
     Batch(metal, torch.bfloat16, [402, 333, 7], dim=16, layout="split").check(window=(300, 0), mask_mod=stripes)
 

@@ -34,6 +34,17 @@ def test_with_other_ways_to_hide_keys(metal, monkeypatch, seq_q, budget):
     check_gradients(metal, *inputs, mask=mask, window=(111, 9), key_start=metal.indices([0, 77]))
 
 
+@pytest.mark.parametrize("long_axis", ["keys", "queries"])
+def test_splits_follow_the_visible_blocks(metal, long_axis):
+    """The heads see different blocks, some of them past the 32 words that a SIMD group reads at once."""
+    shown = torch.zeros(1, 2, 9, 34000, dtype=torch.bool)
+    shown[0, 0, :, 700:1500] = shown[0, 1, 1:, 32500:33100] = shown[0, :, 2, ::3001] = True
+    mask = shown if long_axis == "keys" else shown.mT
+    seq_q, seq_k = mask.shape[2:]
+    inputs = metal.qkv(torch.float32, batch=1, seq_q=seq_q, seq_k=seq_k, heads=2, kv_heads=1)
+    check_gradients(metal, *inputs, mask=mask)
+
+
 def test_one_entry_counts_in_a_bias_that_is_otherwise_zero(metal):
     mask = torch.zeros(70, 140)
     mask[31, 63], mask[40, 100], mask[69, 139] = 5, -inf, -3

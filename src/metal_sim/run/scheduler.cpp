@@ -61,7 +61,9 @@ class Scheduler {
   std::optional<Counts> run() {
     try {
       do {
+        const uint64_t before = counts_.matrix_operations;
         run_group();
+        counts_.most_in_a_group = std::max(counts_.most_in_a_group, counts_.matrix_operations - before);
       } while (grid_.next_group());
     } catch (const NeedsSteps&) {
       memory_.undo_writes();

@@ -202,6 +202,31 @@ TEST_F(MetalCounts, ProductsAndLoadsFollowTheBlocksThatAMaskTensorShows) {
   }
 }
 
+TEST_F(MetalCounts, SplitsShareTheVisibleBlocksEvenly) {
+  // Nearly all the visible columns lie together, where a cut by position would give 16 blocks of the 17 to one split.
+  constexpr int64_t kLong = 4096, kVisible = 17 * 32;
+  const auto shown = [](const Index& at) { return at[2] + at[3] < 32 || at[2] + at[3] >= kLong - kVisible + 32; };
+  AttentionOptions options;
+  options.mask = make_mask(DType::boolean, {1, 1, 1, kLong}, shown);
+  const auto wide =
+      count_passes({.batch = 1, .seq_q = 32, .seq_k = kLong, .heads = 1, .kv_heads = 1, .dim = 64}, options);
+  options.mask = make_mask(DType::boolean, {1, 1, kLong, 1}, shown);
+  const auto tall =
+      count_passes({.batch = 1, .seq_q = kLong, .seq_k = 32, .heads = 1, .kv_heads = 1, .dim = 64}, options);
+  for (const auto& counts : {wide.forward, wide.queries, tall.keys})
+    EXPECT_EQ(counts.most_in_a_group, counts.matrix_operations / 17 * 9);
+}
+
+TEST_F(MetalCounts, ATileWithFewVisibleBlocksIsNotSplit) {
+  constexpr int kPartials = 3;
+  const Sizes s = {.batch = 1, .seq_q = 64, .seq_k = 1024, .heads = 1, .kv_heads = 1, .dim = 64};
+  AttentionOptions options;
+  options.mask =
+      make_mask(DType::boolean, {1, 1, s.seq_q, s.seq_k}, [](const Index& at) { return at[2] >= 32 || at[3] < 100; });
+  // Only the second tile leaves partial results, from two splits.
+  EXPECT_EQ(count_passes(s, options).forward.arguments[kPartials].written, 2 * 32 * (s.dim + 4) * sizeof(float));
+}
+
 TEST_F(MetalCounts, AWholeBlockDoesNotReadTheMaskTensor) {
   constexpr int kMask = 10;
   const Sizes s = {.batch = 1, .seq_q = 64, .seq_k = 96, .heads = 1, .kv_heads = 1, .dim = 64};

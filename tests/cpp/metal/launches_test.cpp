@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "backends/metal/families/simdgroup/plan/block_map.h"
 #include "support/metal_problems.h"
 
 namespace foveal::metal::simdgroup {
@@ -108,6 +109,9 @@ TEST(MetalLaunches, OneLongSequenceAmongManyShortOnes) {
     const Launches launches = cut_into_launches(plan, listed_lengths(plan, params, list), kBudget);
     expect_short(launches, plan.tiles, 32 * 256, [&](int64_t tile) { return keys[tile % keys.size()]; });
     EXPECT_LE(launches.count, 1.1 * needed);
+    // The block map has a word for every 1,024 keys of each tile's own sequence.
+    const MapPlan map = plan_map({}, params, plan.shape, plan, listed_lengths(plan, params, list));
+    EXPECT_EQ(map.words, 4999 * 2 + (1 << 17) / 32 * 128);
     std::reverse(keys.begin(), keys.end());  // Tiles of queries run from the last to the first.
   }
 }

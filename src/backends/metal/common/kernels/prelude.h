@@ -45,6 +45,8 @@ FV_CONSTANT uint kNanBits = 0x7fc00000u;
 FV_INLINE bool is_minus_infinity(float x) { return as_type<uint>(x) == kMinusInfinityBits; }
 FV_INLINE bool is_zero(float x) { return as_type<uint>(x) << 1 == 0; }
 
+FV_INLINE uint divide_up(uint count, uint each) { return (count + each - 1) / each; }
+
 FV_INLINE bool present(constant Array& a) { return a.dtype != kAbsent; }
 
 FV_INLINE long offset_of(constant Array& a, long batch, long row, long head) {

@@ -92,7 +92,7 @@ class Backward final : public Plan {
                              bind_.output(params_.grad_q, problem_.grad_q, query_sizes(problem_, problem_.dim)),
                              new_stats,
                              sinks(params_.attention.sinks)};
-    const std::vector shared = arguments;
+    const std::vector shared = call.with_map(arguments);
     arguments.push_back(grad_out_);
     call.launch(*compiled_.tiles, "query_gradients", call.with_inputs(arguments), "combine_query_gradients", shared);
     if (plan_.recomputes_stats) stats_ = new_stats;
@@ -104,7 +104,7 @@ class Backward final : public Plan {
     std::vector arguments = {Argument::of(params_), call.sequences(), call.partials(),
                              bind_.output(params_.grad_k, problem_.grad_k, key_sizes(problem_, problem_.dim)),
                              bind_.output(params_.grad_v, problem_.grad_v, key_sizes(problem_, problem_.dim_v))};
-    const std::vector shared = arguments;
+    const std::vector shared = call.with_map(arguments);
     arguments.insert(arguments.end(), {stats_, grad_out_});
     arguments = call.with_inputs(std::move(arguments));
     std::ranges::copy(call.captured_gradients(), std::back_inserter(arguments));

@@ -15,7 +15,7 @@ BlockMapper::BlockMapper(DeviceState& state, const AttentionProblem& problem, Sh
       fault_tag_(problem.fault_tag),
       library_(state.device().compile(source_of("backends/metal/families/simdgroup/kernels/block_map.metal"),
                                       block_defines(mapped_functions(problem)))),
-      map_(Argument::of(state.device().buffer(plan.rows * plan.row_words() * abi::kMapWordBytes))),
+      map_(Argument::of(state.device().buffer(plan.words * abi::kMapWordBytes))),
       arguments_{{}, inputs.sequences, map_, Argument::of(state.fault()), inputs.mask} {
   if (mapped_functions(problem).bounds)
     arguments_.insert(arguments_.end(), inputs.captured.begin(), inputs.captured.end());
@@ -36,7 +36,7 @@ void BlockMapper::prepare(const TileSpan& span, abi::AttentionParams& params) co
   std::vector arguments = arguments_;
   arguments[0] = Argument::of(own);
 
-  const int64_t words = (plan_.whole ? plan_.rows : span.tiles) * plan_.row_words();
+  const int64_t words = plan_.whole ? plan_.words : span.tiles * plan_.row_words();
   const int64_t most = std::max<int64_t>(static_cast<int64_t>(host::launch_budget() / plan_.word_cost), 1);
   for (int64_t first = 0; first < words; first += most) {
     const uint64_t groups = std::min(most, words - first);

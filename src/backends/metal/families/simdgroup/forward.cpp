@@ -1,5 +1,8 @@
 // Compiles and launches the forward kernel.
 #include "backends/metal/families/simdgroup/plan/forward.h"
+
+#include <utility>
+
 #include "backends/metal/families/simdgroup/family.h"
 #include "backends/metal/families/simdgroup/shared_prefixes.h"
 #include "backends/metal/families/simdgroup/tiled_call.h"
@@ -36,6 +39,7 @@ class Forward final : public Plan {
                           bind.output(params.lse, problem_.lse, query_sizes(problem_)),
                           bind.output(params.saved, problem_.saved, query_sizes(problem_, kSavedPerRow))};
     std::vector arguments = call.with_inputs(shared);
+    shared = call.with_map(std::move(shared));
     if (problem_.paging) {
       for (const runtime::Argument& argument : prefixes_.launch(call, params)) {
         arguments.push_back(argument);

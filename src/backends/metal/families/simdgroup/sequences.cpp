@@ -9,8 +9,8 @@
 
 namespace foveal::metal::simdgroup {
 
-runtime::Argument list_sequences(DeviceState& state, const AttentionProblem& problem, int tile_rows,
-                                 abi::AttentionParams& params) {
+runtime::Argument list_sequences(DeviceState& state, const AttentionProblem& problem, Shape shape,
+                                 const Schedule& schedule, abi::AttentionParams& params) {
   using runtime::Argument;
   const Binder bind(state, problem.device);
   params.lookup = abi::kUnlisted;
@@ -27,7 +27,9 @@ runtime::Argument list_sequences(DeviceState& state, const AttentionProblem& pro
                                 .bottom_right = !problem.q_offset,
                                 .transposed = params.transposed,
                                 .pack = params.pack,
-                                .tile_rows = static_cast<uint32_t>(tile_rows),
+                                .tile_rows = static_cast<uint32_t>(shape.rows()),
+                                .word_columns = static_cast<uint32_t>(abi::kLanes * shape.block_rows),
+                                .most_columns = static_cast<uint32_t>(schedule.most_keys + schedule.key_alignment - 1),
                                 .paged = paging.has_value(),
                                 .least_queries = static_cast<int32_t>(paging ? paging->least_queries : 0),
                                 .most_queries = static_cast<int32_t>(paging ? paging->most_queries : kMaxLength),

@@ -69,7 +69,7 @@ void SharedPrefixes::launch_tiles(const TiledCall& call, abi::AttentionParams pa
   std::vector arguments = call.with_inputs({Argument::of(params), lists, slots});
   if (needs_mapping(problem_, params)) {
     const BlockMapper mapper(state_, problem_, plan.shape,
-                             plan_map(mapped_functions(problem_), params, plan.shape, plan, plan.most_keys),
+                             plan_map(mapped_functions(problem_), params, plan.shape, plan, longest_lengths(plan)),
                              {lists, bind_.nothing(), call.captured()});
     mapper.prepare({}, params);
     if (has_block_map(problem_)) arguments.back() = mapper.map();
@@ -77,7 +77,7 @@ void SharedPrefixes::launch_tiles(const TiledCall& call, abi::AttentionParams pa
 
   const SharedLaunches launches = cut_shared_tiles(problem_, plan, call.cost(), host::launch_budget());
   params.splits = static_cast<uint32_t>(launches.count);
-  params.paging.longest_split = static_cast<int32_t>(launches.part_keys);
+  params.splitting.longest = static_cast<uint32_t>(launches.part_keys);
   const runtime::Launch launch = {.groups = {static_cast<uint64_t>(plan.tiles)},
                                   .group_size = {static_cast<uint64_t>(plan.shape.threads())},
                                   .cost = call.cost() / params.splits};

@@ -27,12 +27,13 @@ abi::AttentionParams make_params(const AttentionProblem& problem, const Schedule
           .pack = static_cast<uint32_t>(schedule.pack),
           .head_groups = static_cast<uint32_t>(problem.heads / schedule.pack),
           .tiles_per_head = static_cast<uint32_t>(schedule.tiles_per_head),
+          .splitting = {.aimed = static_cast<uint32_t>(schedule.aimed_splits),
+                        .shortest = static_cast<uint32_t>(schedule.shortest_split),
+                        .longest = static_cast<uint32_t>(schedule.longest_split)},
+          .alignment = schedule.key_alignment,
           .window_left = static_cast<int32_t>(problem.window_left),
           .window_right = static_cast<int32_t>(problem.window_right),
-          .scale = problem.scale,
-          .paging = {.aimed_splits = static_cast<int32_t>(schedule.aimed_splits),
-                     .shortest_split = static_cast<int32_t>(schedule.shortest_split),
-                     .longest_split = static_cast<int32_t>(schedule.longest_split)}};
+          .scale = problem.scale};
 }
 
 void transpose(abi::AttentionParams& params) {
@@ -92,15 +93,15 @@ TiledCall::TiledCall(DeviceState& state, const AttentionProblem& problem, Shape 
              bind.input(params.dropout.seeds, problem.dropout.seeds, 1)};
   if (problem.paging) std::ranges::copy(bind_paging(state, problem, params.paging), std::back_inserter(inputs_));
   if (tiling == Tiling::keys) transpose(params);
-  sequences_ = list_sequences(state, problem, shape.rows(), params);
+  sequences_ = list_sequences(state, problem, shape, schedule, params);
   const TileLengths lengths = find_lengths(problem, schedule, params, sequences_);
   int64_t most_tiles = schedule.tiles;
   if (problem.variant != nullptr) functions_.emplace(bind, *problem.variant);
   std::ranges::copy(captured(), std::back_inserter(inputs_));
   if (needs_mapping(problem, params)) {
-    const MapPlan map = plan_map(mapped_functions(problem), params, shape, schedule, lengths.longest());
+    const MapPlan map = plan_map(mapped_functions(problem), params, shape, schedule, lengths);
     mapper_.emplace(state, problem, shape, map, BlockMapper::Inputs{sequences_, mask, captured()});
-    if (has_block_map(problem)) inputs_.push_back(mapper_->map());
+    if (has_block_map(problem)) map_ = mapper_->map();
     if (!map.whole) most_tiles = map.rows;
   }
   launches_ = cut_into_launches(schedule, lengths, host::launch_budget(), most_tiles);
@@ -122,6 +123,11 @@ Argument TiledCall::partials() const {
 
 std::vector<Argument> TiledCall::with_inputs(std::vector<Argument> arguments) const {
   arguments.insert(arguments.end(), inputs_.begin(), inputs_.end());
+  return with_map(std::move(arguments));
+}
+
+std::vector<Argument> TiledCall::with_map(std::vector<Argument> arguments) const {
+  if (map_) arguments.push_back(*map_);
   return arguments;
 }
 

@@ -28,6 +28,8 @@ class TiledCall {
   /// `arguments`, and then q, k, v, the mask, the values per head, the seed, what a paged cache adds, what the
   /// functions capture, and the block map.
   std::vector<runtime::Argument> with_inputs(std::vector<runtime::Argument> arguments) const;
+  /// `arguments`, and then the block map, if there is one.
+  std::vector<runtime::Argument> with_map(std::vector<runtime::Argument> arguments) const;
   /// See BoundFunctions::inputs.
   std::span<const runtime::Argument> captured() const;
   /// See BoundFunctions::gradients.
@@ -49,6 +51,7 @@ class TiledCall {
   std::vector<runtime::Argument> inputs_;
   std::optional<BoundFunctions> functions_;
   std::optional<BlockMapper> mapper_;
+  std::optional<runtime::Argument> map_;
 };
 
 /// The sizes of an array with a row for each query and head.

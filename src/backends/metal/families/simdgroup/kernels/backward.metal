@@ -7,6 +7,7 @@
 #include "epilogue.h"
 #include "key_tiles.h"
 #include "online_softmax.h"
+#include "splits.h"
 
 // Turns S into P by the forward's statistics. The row sum then only tells whether the row is fully masked.
 FV_INLINE void softmax_from_stats(thread ScoreTile& s, float4 row_stats, thread OnlineSoftmax& softmax) {
@@ -46,9 +47,11 @@ FV_INLINE void store_grad_q(constant BackwardParams& b, device Element* grad_q, 
   group.y += p.first_split;
   const WorkTile tile = work_tile_at(p, sequences, group.x, kTileRows);
   if (tile.rows <= 0) return;
+  const Splits splits = splits_of(p, FV_MAP, group.x, tile, columns_of(p, tile, kTileRows), lane);
+  if (group.y >= splits.count) return;
   const ThreadId tid = thread_id(simd, lane);
   const Row row = row_at(p, tile, tid.row);
-  const Range keys = split_of(columns_of(p, tile, kTileRows), group.y, p.splits, BLOCK_ROWS);
+  const Range keys = columns_in(splits, group.y, lane);
   const Visibility visible = visibility_of(p, tile, keys, tid);
   const ScoreRow score_inputs = score_row(p, kQueryRows, tile, row, mask, per_head, seeds, FV_FUNCTIONS);
   const TileBlocks blocks = blocks_of(p, FV_MAP, group.x, tile, kTileRows);
@@ -106,7 +109,7 @@ FV_INLINE void store_grad_q(constant BackwardParams& b, device Element* grad_q, 
 
   softmax.row_sum = reduce_row_sum(softmax.row_sum);
   if (tid.row >= tile.rows) return;
-  if (p.splits > 1) {
+  if (splits.count > 1) {
     store_partial(p, partials, group, dq, softmax, tid);
   } else {
     const RowEpilogue epilogue = row_epilogue(p, sinks, row, softmax);
@@ -123,15 +126,17 @@ FV_INLINE void store_grad_q(constant BackwardParams& b, device Element* grad_q, 
                                         const device float4* partials [[buffer(3)]],
                                         device Element* grad_q [[buffer(4)]], device float4* new_stats [[buffer(5)]],
                                         const device uchar* sinks [[buffer(6)]],
-                                        uint3 group [[threadgroup_position_in_grid]],
+                                        FV_MAP_PARAMS uint3 group [[threadgroup_position_in_grid]],
                                         uint lane [[thread_index_in_simdgroup]]) {
   constant AttentionParams& p = b.attention;
   const WorkTile tile = work_tile_at(p, sequences, group.x, kTileRows);
   if (int(group.y) >= tile.rows) return;
+  const uint splits = splits_of(p, FV_MAP, group.x, tile, columns_of(p, tile, kTileRows), lane).count;
+  if (splits == 1) return;
   const Row row = row_at(p, tile, int(group.y));
   for (int quad = int(lane); 4 * quad < HEAD_DIM; quad += kLanes) {
     OnlineSoftmax softmax = start_softmax(0.0f);
-    const float4 acc = combine_partials<KeyWidth>(p, partials, group, p.splits, quad, softmax);
+    const float4 acc = combine_partials<KeyWidth>(p, partials, group, splits, quad, softmax);
     store_grad_q(b, grad_q, stats, new_stats, tile, row, row_epilogue(p, sinks, row, softmax), quad, acc);
   }
 }
@@ -164,9 +169,11 @@ FV_INLINE void store_key_quad(constant AttentionParams& p, device Element* to, c
   group.y += p.first_split;
   const WorkTile tile = work_tile_at(p, sequences, group.x, kTileRows);
   if (tile.rows <= 0) return;
+  const Splits splits = splits_of(p, FV_MAP, group.x, tile, queries_of(p, tile), lane);
+  if (group.y >= splits.count) return;
   const ThreadId tid = thread_id(simd, lane);
   const Row key = row_at(p, tile, tid.row);
-  const Range range = split_of(queries_of(p, tile), group.y, p.splits, BLOCK_ROWS);
+  const Range range = columns_in(splits, group.y, lane);
   const Visibility visible = visibility_of(p, tile, range, tid);
 
   const RowMajorBlock<KeyWidth> q_block = {block};
@@ -229,7 +236,7 @@ FV_INLINE void store_key_quad(constant AttentionParams& p, device Element* to, c
 
   finish_captured(captured, tid);
   if (tid.row >= tile.rows) return;
-  if (p.splits > 1) {
+  if (splits.count > 1) {
     device float4* partial = partials + partial_at(p, group.x, tid.row, group.y, kKeyPartialQuads);
     store_accumulator(partial, dk, tid);
     store_accumulator(partial + KeyWidth::kQuads, dv, tid);
@@ -250,16 +257,18 @@ FV_INLINE void store_key_quad(constant AttentionParams& p, device Element* to, c
                                       const device Sequence* sequences [[buffer(1)]],
                                       const device float4* partials [[buffer(2)]], device Element* grad_k [[buffer(3)]],
                                       device Element* grad_v [[buffer(4)]],
-                                      uint3 group [[threadgroup_position_in_grid]],
+                                      FV_MAP_PARAMS uint3 group [[threadgroup_position_in_grid]],
                                       uint lane [[thread_index_in_simdgroup]]) {
   constant AttentionParams& p = b.attention;
   const WorkTile tile = work_tile_at(p, sequences, group.x, kTileRows);
   const int row = int(group.y);
   if (row >= tile.rows) return;
+  const uint splits = splits_of(p, FV_MAP, group.x, tile, queries_of(p, tile), lane).count;
+  if (splits == 1) return;
   for (int quad = int(lane); quad < kKeyPartialQuads; quad += kLanes) {
     const device float4* partial = partials + partial_at(p, group.x, row, 0, kKeyPartialQuads) + quad;
     float4 sum = float4(0.0f);
-    for (uint split = 0; split < p.splits; ++split, partial += kKeyPartialQuads) sum += *partial;
+    for (uint split = 0; split < splits; ++split, partial += kKeyPartialQuads) sum += *partial;
     if (quad < KeyWidth::kQuads) {
       store_key_quad<KeyWidth>(p, grad_k, b.grad_k, tile, row, quad, sum * p.scale);
     } else {

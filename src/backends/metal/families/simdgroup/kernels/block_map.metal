@@ -88,6 +88,32 @@ FV_INLINE Range block_at(Range columns, uint block, int block_rows) {
   return Range{first, min(first + block_rows, columns.end)};
 }
 
+// What a word of the map is for. These undo rows_of.
+struct WordOwner {
+  uint list, launched;  // its tile
+  uint member, first_block;
+  bool exists;
+};
+
+FV_INLINE WordOwner owner_of(constant AttentionParams& p, uint word) {
+  constant BlockMap& map = p.map;
+  const uint row = map.first_tile + word / map.words / map.members;
+  return WordOwner{row / p.tiles_per_head, row % p.tiles_per_head, word / map.words % map.members,
+                   word % map.words * kLanes, true};
+}
+
+// A ragged map has words to spare, after those of the last sequence.
+FV_INLINE WordOwner ragged_owner_of(constant AttentionParams& p, const device Sequence* sequences, uint word) {
+  const uint members = p.map.members, list = word / (p.map.ragged_words * members);
+  word %= p.map.ragged_words * members;
+  const Sequence sequence = sequences[find_sequence(sequences, p.listed, kMapWord, word / members)];
+  if (sequence.words == 0) return WordOwner{0, 0, 0, 0, false};
+  word -= sequence.first_word * members;
+  const uint row = word / sequence.words;
+  return WordOwner{list, reorder(p, sequence.first_tile + row / members), row % members, word % sequence.words * kLanes,
+                   true};
+}
+
 [[kernel]] void map_blocks(constant MapParams& m [[buffer(0)]], const device Sequence* sequences [[buffer(1)]],
                            device uint2* words [[buffer(2)]], device Fault* faults [[buffer(3)]],
                            const device uchar* mask [[buffer(4)]],
@@ -97,17 +123,18 @@ FV_INLINE Range block_at(Range columns, uint block, int block_rows) {
   constant BlockMap& map = p.map;
   const Functions functions = FV_FUNCTIONS;
 
-  // This undoes blocks_of. Of the tiles that share a row, it takes the first.
-  const uint word = m.first_word + group.x, first_block = word % map.words * kLanes;
-  const uint row = map.first_tile + word / map.words / map.members, list = row / p.tiles_per_head;
-  const uint first_list = list / map.head_groups * p.head_groups + list % map.head_groups;
-  const uint index = first_list * p.tiles_per_head + row % p.tiles_per_head;
+  const uint word = m.first_word + group.x;
+  const WordOwner owner = map.ragged_words == 0 ? owner_of(p, word) : ragged_owner_of(p, sequences, word);
+  if (!owner.exists) return;
+  // Of the tiles that share a row, this is the first.
+  const uint first_list = owner.list / map.head_groups * p.head_groups + owner.list % map.head_groups;
+  const uint index = first_list * p.tiles_per_head + owner.launched, first_block = owner.first_block;
   const device int* lists = reinterpret_cast<const device int*>(sequences);
   const WorkTile tile =
       p.lookup == kSharedTiles ? shared_tile_at(p, lists, index) : work_tile_at(p, sequences, index, uint(m.tile_rows));
-  const Scope scope = Scope{tile, word / map.words % map.members, lists};
+  const Scope scope = Scope{tile, owner.member, lists};
   if (scope.tile.rows <= 0) return;
-  const Range columns = mapped_columns(p, scope.tile, m.tile_rows);
+  const Range columns = columns_of(p, scope.tile, m.tile_rows);
   if (block_at(columns, first_block, m.block_rows).first >= columns.end) return;
 
   const Range own = block_at(columns, first_block + lane, m.block_rows);

@@ -15,13 +15,6 @@ struct KvSource {
   const device Stored* v;
 };
 
-FV_INLINE Range keys_of(constant AttentionParams& p, WorkTile tile, uint split) {
-  return split_of(columns_of(p, tile, kTileRows), split, p.splits, BLOCK_ROWS);
-}
-
-// Split-KV: how many splits of this tile write a partial result.
-FV_INLINE uint count_splits(constant AttentionParams& p, WorkTile) { return p.splits; }
-
 FV_INLINE KvSource source_of(constant AttentionParams& p, WorkTile tile, Range keys, const device Stored* k,
                              const device Stored* v) {
   return KvSource{k + first_key_offset(p, p.k, tile, keys), v + first_key_offset(p, p.v, tile, keys)};

@@ -5,6 +5,7 @@
 #include "attend.h"
 #include "epilogue.h"
 #include "prefix_slots.h"
+#include "splits.h"
 
 FV_INLINE void store_result(constant AttentionParams& p, device Element* out, device float* lse, device float* saved,
                             WorkTile tile, Row row, RowEpilogue epilogue, int quad, float4 acc) {
@@ -34,11 +35,11 @@ FV_INLINE void store_result(constant AttentionParams& p, device Element* out, de
   group.y += p.first_split;
   const WorkTile tile = work_tile_at(p, sequences, group.x, kTileRows);
   if (tile.rows <= 0) return;
-  const uint splits = count_splits(p, tile);
-  if (group.y >= splits) return;
+  const Splits splits = splits_of(p, FV_MAP, group.x, tile, columns_of(p, tile, kTileRows), lane);
+  if (group.y >= splits.count) return;
   const ThreadId tid = thread_id(simd, lane);
   const Row row = row_at(p, tile, tid.row);
-  const Range keys = keys_of(p, tile, group.y);
+  const Range keys = columns_in(splits, group.y, lane);
   RowResult result;
   attend(result, p, tile, q + offset_of(p.q, row),
          score_row(p, kQueryRows, tile, row, mask, per_head, seeds, FV_FUNCTIONS),
@@ -46,7 +47,7 @@ FV_INLINE void store_result(constant AttentionParams& p, device Element* out, de
          partial_scores, tid);
 
   if (tid.row >= tile.rows) return;
-  if (splits > 1) return store_partial(p, partials, group, result.o, result.softmax, tid);
+  if (splits.count > 1) return store_partial(p, partials, group, result.o, result.softmax, tid);
   add_shared_prefix<VALUE_SLABS>(result.o.slabs, result.softmax, p, FV_PREFIXES, tile, row,
                                  own_quad<ValueWidth>(tid, 0));
   const RowEpilogue epilogue = row_epilogue(p, sinks, row, result.softmax);
@@ -61,11 +62,11 @@ FV_INLINE void store_result(constant AttentionParams& p, device Element* out, de
                                const device Sequence* sequences [[buffer(1)]], const device uchar* sinks [[buffer(2)]],
                                const device float4* partials [[buffer(3)]], device Element* out [[buffer(4)]],
                                device float* lse [[buffer(5)]], device float* saved [[buffer(6)]],
-                               FV_PREFIX_PARAMS uint3 group [[threadgroup_position_in_grid]],
+                               FV_MAP_PARAMS FV_PREFIX_PARAMS uint3 group [[threadgroup_position_in_grid]],
                                uint lane [[thread_index_in_simdgroup]]) {
   const WorkTile tile = work_tile_at(p, sequences, group.x, kTileRows);
   if (int(group.y) >= tile.rows) return;
-  const uint splits = count_splits(p, tile);
+  const uint splits = splits_of(p, FV_MAP, group.x, tile, columns_of(p, tile, kTileRows), lane).count;
   if (splits == 1) return;
   const Row row = row_at(p, tile, int(group.y));
   for (int quad = int(lane); 4 * quad < HEAD_DIM_V; quad += kLanes) {

@@ -65,32 +65,6 @@ struct KvSource {
   SlotOffset key, value;  // lane i holds those of the block's key i
 };
 
-// Split-KV: a split's length depends on the tile's keys alone, so neither the batch nor the table's width changes a
-// result.
-struct Splitting {
-  Range keys;
-  int each;  // keys in a split
-};
-
-FV_INLINE Splitting splitting_of(constant AttentionParams& p, WorkTile tile) {
-  Range keys = columns_of(p, tile, kTileRows);
-  if (keys.first >= keys.end) keys = Range{0, 0};
-  if (VALUE_ORDER == kByColumn) keys.first &= ~3;
-  const int even = ((keys.end - keys.first - 1) / (BLOCK_ROWS * p.paging.aimed_splits) + 1) * BLOCK_ROWS;
-  return Splitting{keys, min(max(even, p.paging.shortest_split), p.paging.longest_split)};
-}
-
-FV_INLINE Range keys_of(constant AttentionParams& p, WorkTile tile, uint split) {
-  const Splitting all = splitting_of(p, tile);
-  const int first = all.keys.first + int(split) * all.each;
-  return Range{first, min(all.keys.end, first + all.each)};
-}
-
-FV_INLINE uint count_splits(constant AttentionParams& p, WorkTile tile) {
-  const Splitting all = splitting_of(p, tile);
-  return uint((all.keys.end - all.keys.first - 1) / all.each + 1);
-}
-
 // A bad scale reads as NaN.
 FV_INLINE float scale_of(constant Paging& paging, int argument, const device uchar* scales, uint head,
                          device Fault* fault) {

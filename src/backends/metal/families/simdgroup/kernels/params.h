@@ -22,6 +22,7 @@ struct Sequence {
   uint32_t first_tile;         // if packed, the number of its first work tile
   uint32_t poison;             // the bits of a float added to every result: 0, or a NaN if an index was bad
   int32_t row_start, row_end;  // the key range if transposed, and otherwise all the queries
+  uint32_t first_word, words;  // if packed, where its rows start in a ragged block map, and the length of each
 };
 
 struct ListingParams {
@@ -29,6 +30,7 @@ struct ListingParams {
   int32_t queries, keys, offset;  // the defaults, where there is no index tensor
   int32_t batch, bottom_right, transposed;
   uint32_t pack, tile_rows;
+  uint32_t word_columns, most_columns;  // those of a word of the block map, and of a tile
   int32_t paged;                        // seq_lens takes the place of key_end or cu_seqlens_k
   int32_t least_queries, most_queries;  // of the packed sequences to list
   uint32_t fault_tag;
@@ -60,8 +62,13 @@ struct Paging {
   CacheForm k, v;
   int32_t pages;
   uint32_t page_size;
-  int32_t aimed_splits, shortest_split, longest_split;  // split-KV: the bounds on a split's length override the aim
   uint32_t fault_tag;
+};
+
+// Split-KV; see splits.h.
+struct Splitting {
+  uint32_t aimed;              // splits of a tile
+  uint32_t shortest, longest;  // visible columns in a split, which override the aim; multiples of a block
 };
 
 // Where the lists of shared prefixes start, as in PrefixParams.
@@ -71,14 +78,17 @@ struct PrefixStarts {
 
 // The block map has a row for each work tile, in the order of the grid, and in it a word for every 32 blocks. A word is
 // a uint2 of bits: the blocks in which some key is visible, and those in which the masks alter some score.
+//
+// A packed batch's map may be *ragged*. Its rows then go sequence after sequence, and each is as long as its own
+// sequence needs.
 enum : int32_t { kSeenBits = 0, kPartialBits = 1, kMapWordBytes = 8 };
 
 struct BlockMap {
   uint32_t batch, head_groups;  // as in the grid, or 1 where the tiles along that axis share their rows
   uint32_t members;             // rows for each tile: 1, or if transposed one for each query head of its KV head
-  uint32_t words;               // in a row
+  uint32_t words;               // in a row, unless the map is ragged
+  uint32_t ragged_words;        // in a row of each tile of one group of heads, all together; 0 unless the map is ragged
   uint32_t first_tile;          // of those that it holds
-  int32_t alignment;            // a tile's first block starts on a multiple of this power of two
 };
 
 // If `transposed`, as for dK and dV, a work tile's rows are keys and its columns are queries. The two then change
@@ -97,8 +107,10 @@ struct AttentionParams {
   uint32_t head_groups;     // heads / pack
   uint32_t tiles_per_head;  // of each group of heads; if packed, the most that there can be
   uint32_t first_tile;      // of this launch
-  uint32_t splits;          // split-KV: the threadgroups that share a tile's columns
+  uint32_t splits;          // split-KV: the most threadgroups that share a tile's columns
   uint32_t first_split;     // of this launch
+  Splitting splitting;
+  int32_t alignment;  // a tile's first block starts on a multiple of this power of two
 
   int32_t window_left, window_right;
   float scale, preset_numbers[kMaxPresetNumbers];

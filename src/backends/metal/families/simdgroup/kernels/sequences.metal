@@ -40,9 +40,9 @@ FV_INLINE bool take_index(thread int& value, const device int* indices, constant
   if (p.paged != 0) offset = end - p.queries;
   const uint poison = good ? 0u : kNanBits;
   if (transposed) {
-    sequences[batch] = Sequence{batch, 0, 0, p.queries, 0, p.keys, -offset, 0, poison, start, end};
+    sequences[batch] = Sequence{batch, 0, 0, p.queries, 0, p.keys, -offset, 0, poison, start, end, 0, 0};
   } else {
-    sequences[batch] = Sequence{batch, 0, 0, p.queries, start, end, offset, 0, poison, 0, p.queries};
+    sequences[batch] = Sequence{batch, 0, 0, p.queries, start, end, offset, 0, poison, 0, p.queries, 0, 0};
   }
 }
 
@@ -86,7 +86,7 @@ FV_INLINE int running_max(int x, uint lane) {
                                const device int* cu_seqlens_k [[buffer(4)]], uint lane [[thread_index_in_simdgroup]]) {
   const Reporter reporter = {faults, p.fault_tag};
   int rows_taken = 0;
-  uint tiles_taken = 0;
+  uint tiles_taken = 0, words_taken = 0;
   for (int first = -1; first <= p.batch; first += kLanes) {
     const int batch = first + int(lane);
     Span q = Span{0, 0, false}, k = q;
@@ -102,7 +102,7 @@ FV_INLINE int running_max(int x, uint lane) {
     const int previous_end = simd_shuffle_up(end, ushort(1));
     const int start = lane == 0 ? rows_taken : previous_end;
     const int queries = end - start >= p.least_queries && end - start <= p.most_queries ? end - start : 0;
-    const uint tiles = (uint(queries) * p.pack + p.tile_rows - 1) / p.tile_rows;
+    const uint tiles = divide_up(uint(queries) * p.pack, p.tile_rows);
     const uint first_tile = tiles_taken + simd_prefix_exclusive_sum(tiles);
     rows_taken = simd_broadcast(end, ushort(kLanes - 1));
     tiles_taken = simd_broadcast(first_tile + tiles, ushort(kLanes - 1));
@@ -110,9 +110,12 @@ FV_INLINE int running_max(int x, uint lane) {
     const bool real = batch >= 0 && batch < p.batch, good = q.good && q.start == start && (k.good || !real);
     const int first_k = real && good ? int(k.start) : 0, keys = real && good ? int(k.end - k.start) : 0;
     const int offset = p.bottom_right != 0 ? keys - queries : p.offset;
+    const uint words = divide_up(min(uint(keys), p.most_columns), p.word_columns);
+    const uint first_word = words_taken + simd_prefix_exclusive_sum(tiles * words);
+    words_taken = simd_broadcast(first_word + tiles * words, ushort(kLanes - 1));
     if (batch <= p.batch) {
-      sequences[batch + 1] = Sequence{real ? batch : 0,     start, first_k, queries, 0, keys, offset, first_tile,
-                                      good ? 0u : kNanBits, 0,     queries};
+      sequences[batch + 1] = Sequence{real ? batch : 0,     start, first_k, queries,    0,    keys, offset, first_tile,
+                                      good ? 0u : kNanBits, 0,     queries, first_word, words};
     }
   }
 }

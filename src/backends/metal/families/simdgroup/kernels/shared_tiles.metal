@@ -12,9 +12,12 @@ struct Part {
 
 FV_INLINE Part part_of(constant AttentionParams& p, WorkTile tile, uint place) {
   const Range keys = Range{tile.sequence.key_start, tile.sequence.key_end};
-  const uint parts = min(uint(max(keys.end - keys.first - 1, 0) / p.paging.longest_split + 1), p.splits);
+  const uint length = uint(max(keys.end - keys.first, 1)),
+             parts = min(divide_up(length, p.splitting.longest), p.splits);
   const uint index = p.first_split - place % (p.splits - parts + 1);
-  return index < parts ? Part{int(index), split_of(keys, index, parts, BLOCK_ROWS)} : Part{-1, keys};
+  if (index >= parts) return Part{-1, keys};
+  const int each = int(divide_up(length, parts * BLOCK_ROWS) * BLOCK_ROWS), first = keys.first + int(index) * each;
+  return Part{int(index), Range{first, min(first + each, keys.end)}};
 }
 
 [[kernel, max_total_threads_per_threadgroup(32 * ROW_TILES * HEAD_SLICES)]] void attend_to_prefixes(

@@ -7,6 +7,41 @@
 #include "base/numbers.h"
 
 namespace foveal::metal::simdgroup {
+namespace {
+
+int64_t words_for(int64_t keys, const Schedule& schedule) {
+  return ceil_div(keys + schedule.key_alignment - 1, int64_t{abi::kLanes} * schedule.block_rows);
+}
+
+/// Makes the map of a packed batch ragged, if it then fits whole.
+bool make_ragged(MapPlan& plan, const abi::AttentionParams& params, const Schedule& schedule,
+                 const TileLengths& lengths) {
+  if (params.lookup != abi::kListedSequences) return false;
+  int64_t words = 0;
+  for (const auto& [tiles, keys] : lengths.runs) words += lengths.repeats * tiles * words_for(keys, schedule);
+  const int64_t each = std::max<int64_t>(words / params.head_groups, 1);
+  const int64_t copies = int64_t{plan.layout.head_groups} * plan.layout.members;
+  if (each > kMapBytes / abi::kMapWordBytes / copies) return false;
+  plan.layout.ragged_words = static_cast<uint32_t>(each);
+  plan.words = each * copies;
+  plan.whole = true;
+  return true;
+}
+
+/// Gives every row the length of the longest.
+void make_rectangular(MapPlan& plan, uint32_t batch, const abi::AttentionParams& params, const Schedule& schedule) {
+  const int64_t room = std::max<int64_t>(kMapBytes / (plan.row_words() * abi::kMapWordBytes), 1);
+  plan.rows = int64_t{plan.layout.batch} * plan.layout.head_groups * schedule.tiles_per_head;
+  plan.whole = schedule.in_any_order || (plan.rows < schedule.tiles && plan.rows <= room);
+  if (!plan.whole) {
+    plan.layout.batch = batch;
+    plan.layout.head_groups = params.head_groups;
+    plan.rows = std::min(room, schedule.tiles);
+  }
+  plan.words = plan.rows * plan.row_words();
+}
+
+}  // namespace
 
 const variant::Variant& mapped_functions(const AttentionProblem& problem) {
   static const variant::Variant kNone;
@@ -18,7 +53,7 @@ bool needs_mapping(const AttentionProblem& problem, const abi::AttentionParams& 
 }
 
 MapPlan plan_map(const variant::Variant& variant, const abi::AttentionParams& params, Shape shape,
-                 const Schedule& schedule, int64_t most_columns) {
+                 const Schedule& schedule, const TileLengths& lengths) {
   // Faults are looked for only where the rows are queries, and not where the mask tensor hides the key.
   const bool reports = variant.fault && params.transposed == 0;
   const uint8_t inputs = variant.mask.inputs() | (reports ? variant.fault.inputs() : 0);
@@ -27,22 +62,13 @@ MapPlan plan_map(const variant::Variant& variant, const abi::AttentionParams& pa
   const bool batch_differs =
       (inputs & variant::kOnBatch) != 0 || params.lookup != abi::kUnlisted || mask.batch_stride != 0;
   const auto batch = static_cast<uint32_t>(schedule.tiles / schedule.tiles_per_head / params.head_groups);
-  const int64_t columns = most_columns + schedule.key_alignment - 1;
-  const int64_t words = std::max<int64_t>(ceil_div(columns, int64_t{abi::kLanes} * shape.block_rows), 1);
+  const int64_t words = std::max<int64_t>(words_for(lengths.longest(), schedule), 1);
 
   MapPlan plan = {.layout = {.batch = batch_differs ? batch : 1,
                              .head_groups = heads_differ ? params.head_groups : 1,
                              .members = heads_differ && params.transposed != 0 ? params.heads_per_kv : 1,
-                             .words = static_cast<uint32_t>(words),
-                             .alignment = schedule.key_alignment}};
-  const int64_t room = std::max<int64_t>(kMapBytes / (plan.row_words() * abi::kMapWordBytes), 1);
-  plan.rows = int64_t{plan.layout.batch} * plan.layout.head_groups * schedule.tiles_per_head;
-  plan.whole = schedule.in_any_order || (plan.rows < schedule.tiles && plan.rows <= room);
-  if (!plan.whole) {
-    plan.layout.batch = batch;
-    plan.layout.head_groups = params.head_groups;
-    plan.rows = std::min(room, schedule.tiles);
-  }
+                             .words = static_cast<uint32_t>(words)}};
+  if (!make_ragged(plan, params, schedule, lengths)) make_rectangular(plan, batch, params, schedule);
 
   const int64_t row_step = std::abs(mask.row_stride), column_step = std::abs(mask.column_stride);
   plan.lines_are_columns = row_step != 0 && (column_step == 0 || row_step < column_step);

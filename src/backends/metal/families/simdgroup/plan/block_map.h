@@ -1,7 +1,7 @@
 // The layout of the block map, which says what the call's masks leave of each block. This is a pure function.
 #pragma once
 
-#include "backends/metal/families/simdgroup/plan/tiles.h"
+#include "backends/metal/families/simdgroup/plan/launches.h"
 
 namespace foveal::metal::simdgroup {
 
@@ -10,10 +10,11 @@ constexpr int64_t kMapBytes = int64_t{1} << 26;
 
 struct MapPlan {
   abi::BlockMap layout{};
-  /// If tiles share rows, the map is filled once, for all of them. If they do not, or if it would be too large, each
-  /// span of tiles fills it anew. Schedule::in_any_order allows only the former.
+  /// If tiles share rows, or if the map is ragged, it is filled once, for all of them. If not, or if it would be too
+  /// large, each span of tiles fills it anew. Schedule::in_any_order allows only the former.
   bool whole = false;
-  int64_t rows = 0;                                         ///< The tiles that it has room for
+  int64_t words = 0;                                        ///< Its size
+  int64_t rows = 0;                                         ///< The tiles that it has room for, unless it is whole
   int bounded_heads = 1;                                    ///< See MapParams.
   bool lines_are_columns = false, lines_are_equal = false;  ///< Likewise
   double word_cost = 0;                                     ///< The most that filling one word takes
@@ -27,8 +28,8 @@ const variant::Variant& mapped_functions(const AttentionProblem& problem);
 /// Whether these tiles need the map, or at least the search for the functions' faults that comes with it.
 bool needs_mapping(const AttentionProblem& problem, const abi::AttentionParams& params);
 
-/// `params` describes the tiles and the mask tensor. No tile has more than `most_columns`.
+/// `params` describes the tiles and the mask tensor.
 MapPlan plan_map(const variant::Variant& variant, const abi::AttentionParams& params, Shape shape,
-                 const Schedule& schedule, int64_t most_columns);
+                 const Schedule& schedule, const TileLengths& lengths);
 
 }  // namespace foveal::metal::simdgroup

@@ -124,7 +124,7 @@ int64_t packed_heads(const AttentionProblem& problem) {
 }
 
 int64_t Schedule::splits_for(int64_t keys) const {
-  const int64_t filling = shortest_split > 0 ? std::min(ceil_div(keys, shortest_split), aimed_splits) : aimed_splits;
+  const int64_t filling = std::min(ceil_div(keys, shortest_split), aimed_splits);
   return std::max({filling, ceil_div(keys, longest_split), int64_t{1}});
 }
 
@@ -146,7 +146,8 @@ Schedule schedule_tiles(const AttentionProblem& problem, Shape shape, const Work
       problem.paging ? aim_paged_splits(problem, schedule.tiles) : aim_splits(problem, shape, work, schedule.tiles);
   schedule.aimed_splits = std::clamp<int64_t>(aim, 1, kMostFillingSplits);
   schedule.longest_split = longest_split(shape, work);
-  if (problem.paging) schedule.shortest_split = round_up(2 * shortest_split(problem, shape, work), shape.block_rows);
+  const int64_t shortest = (problem.paging ? 2 : 1) * shortest_split(problem, shape, work) / work.passes;
+  schedule.shortest_split = std::max<int64_t>(shortest / shape.block_rows, 1) * shape.block_rows;
   schedule.split_bytes = int64_t{shape.rows()} * work.partial_quads * 4 * size_of(DType::float32);
 
   const double columns = 4.0 * work.product_quads * work.passes;

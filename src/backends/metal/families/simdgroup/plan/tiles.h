@@ -90,10 +90,10 @@ struct Schedule {
   int key_alignment = 1;      ///< A tile starts early, on a multiple of this many keys.
   bool in_any_order = false;  ///< Whether any launch may visit any tile, so that the block map must hold them all
 
-  /// A tile's keys are split in up to `aimed_splits` to fill the GPU, and in more if they would be too long.
-  int64_t aimed_splits = 1, longest_split = 0;
-  int64_t shortest_split = 0;  ///< Only for a paged cache, whose kernel leaves the splits that it does not need unused
-  int64_t split_bytes = 0;     ///< The size of a tile's partial result in one split
+  /// A tile's visible keys are split in `aimed_splits` to fill the GPU: in fewer if they would be too short, and in
+  /// more if too long. kernels/splits.h applies the same rule to each tile.
+  int64_t aimed_splits = 1, shortest_split = 0, longest_split = 0;
+  int64_t split_bytes = 0;  ///< The size of a tile's partial result in one split
 
   double key_products = 0, key_bytes = 0;  ///< Multiply-adds and bytes, for one tile and one key
   double stored_keys = 0;                  ///< The keys in the tensors, over all heads
