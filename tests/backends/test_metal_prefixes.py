@@ -23,6 +23,15 @@ def test_a_long_shared_tile_takes_several_launches(metal, monkeypatch, budget):
     assert _core.last_kernel().endswith("shared tiles of 32x32")
 
 
+@pytest.mark.parametrize("budget", ["35", "24"])
+def test_a_simd_group_takes_two_row_tiles_of_narrow_heads(metal, monkeypatch, budget):
+    """The larger group ends within the second of them, and the smaller within the first."""
+    monkeypatch.setenv("FOVEAL_METAL_BUDGET", budget)
+    batch = Batch(metal, torch.bfloat16, [*range(290, 520, 10), 330, 300], heads=7, kv_heads=1)
+    batch.share(range(23), 288).share((23, 24), 272).check(share_prefixes=True, alibi_slopes=metal.rand(25, 7) / 50)
+    assert _core.last_kernel().endswith("shared tiles of 256x32")
+
+
 def test_own_keys_that_are_split_are_combined_with_the_prefix(metal):
     Batch(metal, torch.bfloat16, [1000, 290]).share((0, 1), 272).check(share_prefixes=True)
 

@@ -204,15 +204,15 @@ TEST_F(MetalCounts, ProductsAndLoadsFollowTheBlocksThatAMaskTensorShows) {
 
 TEST_F(MetalCounts, SplitsShareTheVisibleBlocksEvenly) {
   // Nearly all the visible columns lie together, where a cut by position would give 16 blocks of the 17 to one split.
-  constexpr int64_t kLong = 4096, kVisible = 17 * 32;
+  constexpr int64_t kLong = 32768, kVisible = 17 * 32;
   const auto shown = [](const Index& at) { return at[2] + at[3] < 32 || at[2] + at[3] >= kLong - kVisible + 32; };
   AttentionOptions options;
   options.mask = make_mask(DType::boolean, {1, 1, 1, kLong}, shown);
   const auto wide =
-      count_passes({.batch = 1, .seq_q = 32, .seq_k = kLong, .heads = 1, .kv_heads = 1, .dim = 64}, options);
+      count_passes({.batch = 1, .seq_q = 17, .seq_k = kLong, .heads = 1, .kv_heads = 1, .dim = 64}, options);
   options.mask = make_mask(DType::boolean, {1, 1, kLong, 1}, shown);
   const auto tall =
-      count_passes({.batch = 1, .seq_q = kLong, .seq_k = 32, .heads = 1, .kv_heads = 1, .dim = 64}, options);
+      count_passes({.batch = 1, .seq_q = kLong, .seq_k = 17, .heads = 1, .kv_heads = 1, .dim = 64}, options);
   for (const auto& counts : {wide.forward, wide.queries, tall.keys})
     EXPECT_EQ(counts.most_in_a_group, counts.matrix_operations / 17 * 9);
 }

@@ -133,7 +133,7 @@ TEST(MetalPlan, ASharedTileIsAsLargeAsTheBatchAndTheRegistersAllow) {
   };
   for (const DType dtype : {DType::float32, DType::float16}) {
     for (int64_t dim = 1; dim <= kMaxHeadDim; ++dim) {
-      const int most = dim <= 128 ? 128 : dim <= 256 ? 64 : 32;
+      const int most = dim <= (dtype == DType::float32 ? 48 : 64) ? 256 : dim <= 128 ? 128 : dim <= 256 ? 64 : 32;
       ASSERT_EQ(rows({.batch = 64, .seq_q = 1, .kv_heads = 8, .dim = dim}, dtype), most) << dim;
     }
   }

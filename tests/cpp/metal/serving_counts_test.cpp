@@ -112,16 +112,17 @@ TEST_F(MetalServingCounts, MlaReadsAKeyOnceForEvery32Rows) {
   }
 }
 
-TEST_F(MetalServingCounts, SharedPagesAreReadOnceForEvery128Rows) {
+TEST_F(MetalServingCounts, SharedPagesAreReadOnceForEachTile) {
   const ScopedSetting unchecked("FOVEAL_METAL_SIM_CHECK", "0");
   constexpr int64_t kPages = 20, kGroupHeads = kHeads / kKvHeads;
   // Sequences 0, 2, 4... share one prefix and the odd ones a longer, and then each has a page of its own.
   constexpr int64_t kPrefixPages[] = {17, 19};
   struct Case {
-    int64_t batch, queries, reads;
+    int64_t batch, queries, dim, reads;
   };
-  for (const auto [batch, queries, reads] : {Case{64, 1, 1}, {16, 4, 1}, {66, 1, 2}}) {
-    const CacheSlots cache = {zeros({2 * kPages + batch, kPage, 1, kDim}), zeros({2 * kPages + batch, kPage, 1, kDim})};
+  for (const auto [batch, queries, dim, reads] :
+       {Case{64, 1, 128, 1}, {16, 4, 128, 1}, {66, 1, 128, 2}, {128, 1, 64, 1}}) {
+    const CacheSlots cache = {zeros({2 * kPages + batch, kPage, 1, dim}), zeros({2 * kPages + batch, kPage, 1, dim})};
     const TensorView table = arrays_.make(DType::int32, {batch, kPages}), lengths = arrays_.make(DType::int32, {batch});
     fill(table, [&](const Index& at) {
       return static_cast<double>(at[1] < kPrefixPages[at[0] % 2] ? 2 * at[1] + at[0] % 2 : 2 * kPages + at[0]);
@@ -133,12 +134,12 @@ TEST_F(MetalServingCounts, SharedPagesAreReadOnceForEvery128Rows) {
       options.cu_seqlens_q = arrays_.make(DType::int32, {batch + 1});
       fill(*options.cu_seqlens_q, [each = queries](const Index& at) { return static_cast<double>(at[0] * each); });
     }
-    const std::vector<int64_t> shape = {batch * queries, kGroupHeads, kDim};
+    const std::vector<int64_t> shape = {batch * queries, kGroupHeads, dim};
     paged_attention(zeros(shape), cache.key_cache, cache.value_cache, table, lengths, {zeros(shape)}, options);
-    constexpr uint64_t kPageBytes = 2 * kPage * kHeadBytes;
-    EXPECT_EQ(cache_bytes("attend_to_prefixes"), reads * (kPrefixPages[0] + kPrefixPages[1]) * kPageBytes) << batch;
+    const uint64_t page_bytes = 2 * kPage * dim * size_of(DType::bfloat16);
+    EXPECT_EQ(cache_bytes("attend_to_prefixes"), reads * (kPrefixPages[0] + kPrefixPages[1]) * page_bytes) << batch;
     // A packed call ends with its pass for prompts, whose counts replace those of the first.
-    EXPECT_EQ(cache_bytes("attention"), queries > 1 ? 0 : batch * kPageBytes) << batch;
+    EXPECT_EQ(cache_bytes("attention"), queries > 1 ? 0 : batch * page_bytes) << batch;
   }
 }
 

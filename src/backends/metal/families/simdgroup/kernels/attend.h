@@ -18,59 +18,79 @@
 // Scales P so that PV cannot overflow. No element of P exceeds 1, so the number of keys bounds their sum.
 FV_INLINE float pv_guard(WorkTile tile) { return overflow_guard(float(tile.sequence.key_end)); }
 
-// A lane's part of its row's result, before it is normalised.
-struct RowResult {
+// A lane's part of a row of queries, and of its result before that is normalised.
+struct QueryRow {
+  ThreadId tid;
+  Visibility visible;
+  ScoreRow score_inputs;
+  float guard;
+  OperandTile<KeyWidth> q;
   Accumulator<ValueWidth> o;
   OnlineSoftmax softmax;
 };
 
 // `own` is the work tile as the lane's row sees it, and `q` that row.
-FV_INLINE void attend(thread RowResult& result, constant AttentionParams& p, WorkTile own, const device Element* q,
-                      ScoreRow score_inputs, KvSource source, Range keys, TileBlocks blocks, threadgroup Quad* block,
-                      threadgroup float2* partial_scores, ThreadId tid) {
-  const Visibility visible = visibility_of(p, own, keys, tid);
-  const float guard = pv_guard(own);
+FV_INLINE void start_row(thread QueryRow& row, constant AttentionParams& p, WorkTile own, const device Element* q,
+                         ScoreRow score_inputs, Range keys, ThreadId tid) {
+  row.tid = tid;
+  row.visible = visibility_of(p, own, keys, tid);
+  row.score_inputs = score_inputs;
+  row.guard = pv_guard(own);
+  load_tile(row.q, q, p.q, tid);
+  zero(row.o);
+  row.softmax = start_softmax(as_type<float>(own.sequence.poison));
+}
+
+// Turns Q K^T into P, for the block that starts at `key`. Returns the factor that rescales the output.
+FV_INLINE float softmax_step(thread ScoreTile& s, thread QueryRow& row, constant AttentionParams& p, KvSource source,
+                             TileBlocks blocks, int key, const threadgroup float2* partial_scores) {
+  if (row.visible.row_tile_end <= key) return 1.0f;
+  ScoreRecord unused_record;
+  sum_head_slices(s, partial_scores, row.tid);
+  dequantize_scores(s, source);
+  modify_scores(s, unused_record, p, row.score_inputs, row.visible, is_partial(blocks, key, BLOCK_ROWS), key, row.tid);
+  const float rescale = online_softmax(s, row.softmax);
+  multiply(s, row.guard);
+  if (has_dropout(p)) {
+    ScoreTile kept;
+    dropout_factors(kept, p.dropout, row.score_inputs.dropout, key, row.tid);
+    multiply(s, kept);
+  }
+  return rescale;
+}
+
+// A lane has a row in each of its SIMD group's OWN_ROW_TILES.
+FV_INLINE void attend(thread QueryRow* rows, constant AttentionParams& p, KvSource source, Range keys,
+                      TileBlocks blocks, threadgroup Quad* block, threadgroup float2* partial_scores) {
+  const ThreadId tid = rows[0].tid;
   const InterleavedBlock<KeyWidth> k_block = {block};
   const RowMajorBlock<ValueWidth> v_block = {block};
-  OperandTile<KeyWidth> q_tile;
-  load_tile(q_tile, q, p.q, tid);
-  zero(result.o);
-  result.softmax = start_softmax(as_type<float>(own.sequence.poison));
 
   for (int key = keys.first; key < keys.end; key += BLOCK_ROWS) {
     const int hidden = hidden_columns(blocks, key, keys.end, BLOCK_ROWS);
     key += hidden;
     if (key >= keys.end) break;
     skip_keys(source, p, hidden);
-    const int visible_keys = visible.row_tile_end - key;
 
     // S = Q K^T
-    ScoreTile s;
+    ScoreTile s[OWN_ROW_TILES];
     FetchedPairs<KeyWidth> fetched_k;
     fetch_keys(fetched_k, source, p, Range{key, keys.end}, tid);
     group_barrier();
     store_block(k_block, fetched_k, tid);
     group_barrier();
-    mm_ABt(s, q_tile, k_block, visible_keys, partial_scores, tid);
+    FV_UNROLL
+    for (int i = 0; i < OWN_ROW_TILES; ++i)
+      mm_ABt(s[i], rows[i].q, k_block, rows[i].visible.row_tile_end - key, partial_scores, tid);
 
     // P = exp(S - row max), while the loads of V are in flight
     FetchedRows<ValueWidth> fetched_v;
     if (!VALUES_ARE_KEYS) fetch_values(fetched_v, source, p, Range{key, keys.end}, tid);
     group_barrier();
-    float rescale = 1.0f;
-    if (visible_keys > 0) {
-      ScoreRecord unused_record;
-      sum_head_slices(s, partial_scores, tid);
-      dequantize_scores(s, source);
-      modify_scores(s, unused_record, p, score_inputs, visible, is_partial(blocks, key, BLOCK_ROWS), key, tid);
-      rescale = online_softmax(s, result.softmax);
-      multiply(s, guard);
-      if (has_dropout(p)) {
-        ScoreTile kept;
-        dropout_factors(kept, p.dropout, score_inputs.dropout, key, tid);
-        multiply(s, kept);
-      }
-    }
+    float rescale[OWN_ROW_TILES];
+    FV_UNROLL
+    for (int i = 0; i < OWN_ROW_TILES; ++i)
+      rescale[i] = softmax_step(s[i], rows[i], p, source, blocks, key, partial_scores);
 
     // O = rescale * O + P V
     if (VALUES_ARE_KEYS) {
@@ -80,9 +100,14 @@ FV_INLINE void attend(thread RowResult& result, constant AttentionParams& p, Wor
       store_values(v_block, fetched_v, tid);
     }
     group_barrier();
-    mma_AB(result.o, rescale, s, v_block, visible_keys, tid);
+    FV_UNROLL
+    for (int i = 0; i < OWN_ROW_TILES; ++i)
+      mma_AB(rows[i].o, rescale[i], s[i], v_block, rows[i].visible.row_tile_end - key, tid);
   }
 
-  result.softmax.row_sum = reduce_row_sum(result.softmax.row_sum);
-  dequantize_output(result.o, source);
+  FV_UNROLL
+  for (int i = 0; i < OWN_ROW_TILES; ++i) {
+    rows[i].softmax.row_sum = reduce_row_sum(rows[i].softmax.row_sum);
+    dequantize_output(rows[i].o, source);
+  }
 }

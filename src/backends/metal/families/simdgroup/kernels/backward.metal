@@ -30,7 +30,7 @@ FV_INLINE void store_grad_q(constant BackwardParams& b, device Element* grad_q, 
   new_stats[offset_of(b.stats, row)] = make_stats(epilogue.saved, row_stats[kDelta], row_stats[kGradLse]);
 }
 
-[[kernel, max_total_threads_per_threadgroup(32 * ROW_TILES * HEAD_SLICES)]] void query_gradients(
+[[kernel, max_total_threads_per_threadgroup(FV_THREADS)]] void query_gradients(
     constant BackwardParams& b [[buffer(0)]], const device Sequence* sequences [[buffer(1)]],
     const device float4* stats [[buffer(2)]], device float4* partials [[buffer(3)]],
     device Element* grad_q [[buffer(4)]], device float4* new_stats [[buffer(5)]],
@@ -152,7 +152,7 @@ FV_INLINE void store_key_quad(constant AttentionParams& p, device Element* to, c
              gradient + as_type<float>(tile.sequence.poison));
 }
 
-[[kernel, max_total_threads_per_threadgroup(32 * ROW_TILES * HEAD_SLICES)]] void key_gradients(
+[[kernel, max_total_threads_per_threadgroup(FV_THREADS)]] void key_gradients(
     constant BackwardParams& b [[buffer(0)]], const device Sequence* sequences [[buffer(1)]],
     device float4* partials [[buffer(2)]], device Element* grad_k [[buffer(3)]], device Element* grad_v [[buffer(4)]],
     const device float4* stats [[buffer(5)]], const device Element* grad_out [[buffer(6)]],

@@ -7,6 +7,8 @@
 #include "prefix_slots.h"
 #include "splits.h"
 
+static_assert(OWN_ROW_TILES == 1, "a lane has one row");
+
 FV_INLINE void store_result(constant AttentionParams& p, device Element* out, device float* lse, device float* saved,
                             WorkTile tile, Row row, RowEpilogue epilogue, int quad, float4 acc) {
   if (epilogue.empty) acc = float4(0.0f);
@@ -20,7 +22,7 @@ FV_INLINE void store_result(constant AttentionParams& p, device Element* out, de
   }
 }
 
-[[kernel, max_total_threads_per_threadgroup(32 * ROW_TILES * HEAD_SLICES)]] void attention(
+[[kernel, max_total_threads_per_threadgroup(FV_THREADS)]] void attention(
     constant AttentionParams& p [[buffer(0)]], const device Sequence* sequences [[buffer(1)]],
     const device uchar* sinks [[buffer(2)]], device float4* partials [[buffer(3)]], device Element* out [[buffer(4)]],
     device float* lse [[buffer(5)]], device float* saved [[buffer(6)]], const device Element* q [[buffer(7)]],
@@ -40,11 +42,11 @@ FV_INLINE void store_result(constant AttentionParams& p, device Element* out, de
   const ThreadId tid = thread_id(simd, lane);
   const Row row = row_at(p, tile, tid.row);
   const Range keys = columns_in(splits, group.y, lane);
-  RowResult result;
-  attend(result, p, tile, q + offset_of(p.q, row),
-         score_row(p, kQueryRows, tile, row, mask, per_head, seeds, FV_FUNCTIONS),
-         source_of(p, tile, keys, FV_SOURCE_ARGUMENTS), keys, blocks_of(p, FV_MAP, group.x, tile, kTileRows), block,
-         partial_scores, tid);
+  QueryRow result;
+  start_row(result, p, tile, q + offset_of(p.q, row),
+            score_row(p, kQueryRows, tile, row, mask, per_head, seeds, FV_FUNCTIONS), keys, tid);
+  attend(&result, p, source_of(p, tile, keys, FV_SOURCE_ARGUMENTS), keys,
+         blocks_of(p, FV_MAP, group.x, tile, kTileRows), block, partial_scores);
 
   if (tid.row >= tile.rows) return;
   if (splits.count > 1) return store_partial(p, partials, group, result.o, result.softmax, tid);

@@ -30,7 +30,7 @@ FV_INLINE void sum_keys(thread ScoreTile& sums, threadgroup float4* room, Thread
   }
 }
 
-[[kernel, max_total_threads_per_threadgroup(32 * ROW_TILES * HEAD_SLICES)]] void mask_gradient(
+[[kernel, max_total_threads_per_threadgroup(FV_THREADS)]] void mask_gradient(
     constant MaskParams& m [[buffer(0)]], const device Sequence* sequences [[buffer(1)]],
     device float* grad_mask [[buffer(2)]], const device float4* stats [[buffer(3)]],
     const device Element* grad_out [[buffer(4)]], const device Element* q [[buffer(5)]],

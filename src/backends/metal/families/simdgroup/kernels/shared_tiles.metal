@@ -20,7 +20,7 @@ FV_INLINE Part part_of(constant AttentionParams& p, WorkTile tile, uint place) {
   return Part{int(index), Range{first, min(first + each, keys.end)}};
 }
 
-[[kernel, max_total_threads_per_threadgroup(32 * ROW_TILES * HEAD_SLICES)]] void attend_to_prefixes(
+[[kernel, max_total_threads_per_threadgroup(FV_THREADS)]] void attend_to_prefixes(
     constant AttentionParams& p [[buffer(0)]], const device int* lists [[buffer(1)]],
     device float4* slots [[buffer(2)]], const device Element* q [[buffer(3)]], const device Stored* k [[buffer(4)]],
     const device Stored* v [[buffer(5)]], const device MaskElement* mask [[buffer(6)]],
@@ -34,31 +34,38 @@ FV_INLINE Part part_of(constant AttentionParams& p, WorkTile tile, uint place) {
   if (tile.rows <= 0) return;
   const Part part = part_of(p, tile, group.x);
   if (part.index < 0) return;
-  const ThreadId tid = thread_id(simd, lane);
 
-  // The score options and pv_guard go by the row's own sequence.
-  const Row shared_row = row_at(p, tile, tid.row);
-  const PrefixMember member = member_at(p, lists, shared_row);
-  const Row row = Row{member.sequence, member.token, shared_row.head, member.position};
-  WorkTile own = tile;
-  own.sequence.offset = member.position - member.query;
-  own.sequence.key_end = listed<PrefixLink>(lists, p.prefixes.links, member.sequence).length;
-
-  RowResult result;
-  attend(result, p, own, q + offset_of(p.q, row),
-         score_row(p, kQueryRows, own, row, mask, per_head, seeds, FV_FUNCTIONS),
-         source_of(p, tile, part.keys, FV_SOURCE_ARGUMENTS), part.keys, blocks_of(p, FV_MAP, group.x, tile, kTileRows),
-         block, partial_scores, tid);
+  // The score options and pv_guard go by each row's own sequence.
+  QueryRow rows[OWN_ROW_TILES];
+  FV_UNROLL
+  for (int i = 0; i < OWN_ROW_TILES; ++i) {
+    const ThreadId tid = thread_id(simd, lane, i);
+    const Row shared_row = row_at(p, tile, tid.row);
+    const PrefixMember member = member_at(p, lists, shared_row);
+    const Row row = Row{member.sequence, member.token, shared_row.head, member.position};
+    WorkTile own = tile;
+    own.sequence.offset = member.position - member.query;
+    own.sequence.key_end = listed<PrefixLink>(lists, p.prefixes.links, member.sequence).length;
+    start_row(rows[i], p, own, q + offset_of(p.q, row),
+              score_row(p, kQueryRows, own, row, mask, per_head, seeds, FV_FUNCTIONS), part.keys, tid);
+  }
+  attend(rows, p, source_of(p, tile, part.keys, FV_SOURCE_ARGUMENTS), part.keys,
+         blocks_of(p, FV_MAP, group.x, tile, kTileRows), block, partial_scores);
 
   const device PrefixTile& shared = listed<PrefixTile>(lists, p.prefixes.tiles, int(group.x % p.tiles_per_head));
-  const int slot = shared.group.first_slot + (shared_row.token - shared.group.first_member) * shared.group.splits;
-  device float4* to = slots + slot_at(p, slot + shared.split, row.head);
-  const int first = own_quad<ValueWidth>(tid, 0);
-  if (part.index > 0) {
-    if (tid.row < tile.rows) add_slot<VALUE_SLABS>(result.o.slabs, result.softmax, to, first);
-    device_barrier();
+  FV_UNROLL
+  for (int i = 0; i < OWN_ROW_TILES; ++i) {
+    const Row row = row_at(p, tile, rows[i].tid.row);
+    const int slot = shared.group.first_slot + (row.token - shared.group.first_member) * shared.group.splits;
+    device float4* to = slots + slot_at(p, slot + shared.split, row.head);
+    const int first = own_quad<ValueWidth>(rows[i].tid, 0);
+    const bool exists = rows[i].tid.row < tile.rows;
+    if (part.index > 0) {
+      if (exists) add_slot<VALUE_SLABS>(rows[i].o.slabs, rows[i].softmax, to, first);
+      device_barrier();
+    }
+    if (exists) store_slot<VALUE_SLABS>(to, rows[i].o.slabs, rows[i].softmax, first);
   }
-  if (tid.row < tile.rows) store_slot<VALUE_SLABS>(to, result.o.slabs, result.softmax, first);
 }
 
 // Makes each sequence start at its own keys. A thread has one entry of the list. A bad sequence has no keys, and a

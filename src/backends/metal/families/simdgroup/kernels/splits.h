@@ -23,7 +23,7 @@ FV_INLINE Splits splits_of(constant AttentionParams& p, const device uint2* map,
   if (p.splits == 1) return Splits{columns, rows, 1, all_blocks};
   const uint blocks = max(kSkipsBlocks ? count_visible(rows, all_blocks, lane) : all_blocks, 1u);
   constant Splitting& rule = p.splitting;
-  const uint filling = min(divide_up(blocks, rule.shortest / BLOCK_ROWS), rule.aimed);
+  const uint filling = min(blocks / (rule.shortest / BLOCK_ROWS), rule.aimed);
   const uint each = divide_up(blocks, min(max(filling, divide_up(blocks, rule.longest / BLOCK_ROWS)), p.splits));
   return Splits{columns, rows, divide_up(blocks, each), each};
 }

@@ -12,6 +12,7 @@
 //   OPERAND_DTYPE           of the matrix products' operands
 //   HEAD_DIM, HEAD_DIM_V
 //   ROW_TILES               MMA row tiles in a work tile
+//   OWN_ROW_TILES           those that one SIMD group has: 1, or in a shared tile of narrow heads 2
 //   HEAD_SLICES             SIMD groups that share an MMA row tile
 //   KEY_SLABS, VALUE_SLABS  in a head slice
 //   BLOCK_ROWS              keys (or queries) in a block; a multiple of 8
@@ -31,7 +32,9 @@ typedef long BlockOffset;
 #endif
 
 FV_CONSTANT int kTileRows = 8 * ROW_TILES;
-FV_CONSTANT int kThreads = kLanes * ROW_TILES * HEAD_SLICES;
+#define FV_THREADS (32 * ROW_TILES / OWN_ROW_TILES * HEAD_SLICES)
+FV_CONSTANT int kThreads = FV_THREADS;
+static_assert(OWN_ROW_TILES == 1 || HEAD_SLICES == 1, "head slices have room for one tile of scores each");
 
 // The sizes that follow from a head size.
 template <int DIM, int SLABS>
@@ -96,8 +99,9 @@ struct ThreadId {
   int row, pair;  // its row of the work tile, and which pair of columns it has in each 8x8 matrix
 };
 
-FV_INLINE ThreadId thread_id(uint simd, uint lane) {
-  const int row_tile = int(simd / HEAD_SLICES);
+// For one of the SIMD group's own row tiles. They lie far apart, so that a half-empty work tile keeps all groups busy.
+FV_INLINE ThreadId thread_id(uint simd, uint lane, int own = 0) {
+  const int row_tile = int(simd / HEAD_SLICES) + own * (ROW_TILES / OWN_ROW_TILES);
   return ThreadId{simd * kLanes + lane, lane, row_tile, int(simd % HEAD_SLICES), 8 * row_tile + matrix_row(lane),
                   matrix_pair(lane)};
 }

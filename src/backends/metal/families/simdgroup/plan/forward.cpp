@@ -22,8 +22,8 @@ Footprint footprint_of(const AttentionProblem& problem, Shape shape) {
   const DType operand = operand_dtype(problem);
   const int fetched = std::max(shape.fetched(problem.dim, 2), shape.fetched(problem.dim_v, 1));
   // A quad takes as many registers as an element takes bytes.
-  return {block_memory(problem, shape, operand), shape.slabs(problem.dim) * size_of(operand) + shape.block_rows / 4 +
-                                                     4 * shape.slabs(problem.dim_v) + fetched * size_of(problem.dtype)};
+  const int row = shape.slabs(problem.dim) * size_of(operand) + shape.block_rows / 4 + 4 * shape.slabs(problem.dim_v);
+  return {block_memory(problem, shape, operand), shape.own_row_tiles * row + fetched * size_of(problem.dtype)};
 }
 
 int least_slices(const AttentionProblem& problem) {
@@ -116,6 +116,13 @@ Shape choose_shape(const AttentionProblem& problem, const runtime::Limits& limit
     }
   }
   refuse_limits("attention", problem, limits);
+}
+
+Shape with_twice_the_rows(const AttentionProblem& problem, Shape shape) {
+  // A second row has its own softmax, position and score options too, so the tiles may take fewer registers than usual.
+  constexpr int kLiveFloatsOfTwoRows = 76;
+  const Shape doubled = {2 * shape.row_tiles, shape.slices, shape.block_rows, 2};
+  return shape.slices == 1 && footprint_of(problem, doubled).live_floats <= kLiveFloatsOfTwoRows ? doubled : shape;
 }
 
 Shape forward_shape(const AttentionProblem& problem, const runtime::Limits& limits, std::optional<Tiles> tiles) {

@@ -20,6 +20,9 @@ DType operand_dtype(const AttentionProblem& problem);
 /// The smallest tile that has room for `rows`, or else the largest that fits. `most_row_tiles` is a power of two.
 Shape choose_shape(const AttentionProblem& problem, const runtime::Limits& limits, int64_t rows, int most_row_tiles);
 
+/// The same threads with two row tiles to a SIMD group, if the registers allow it, and otherwise `shape`.
+Shape with_twice_the_rows(const AttentionProblem& problem, Shape shape);
+
 /// `tiles` is FOVEAL_TILES. Throws std::invalid_argument if they do not fit, and std::runtime_error if no tiles fit the
 /// limits.
 Shape forward_shape(const AttentionProblem& problem, const runtime::Limits& limits, std::optional<Tiles> tiles);

@@ -12,8 +12,9 @@ std::optional<SharedPlan> plan_shared_tiles(const AttentionProblem& problem, run
   // The groups are not known here, so the tile is the one for a group of the whole batch.
   const int64_t pack = packed_heads(problem), tokens = problem.packed() ? problem.seq_q : problem.batch;
   limits.max_threads = std::min(limits.max_threads, kMostThreads);
-  const Shape shape =
+  Shape shape =
       choose_shape(problem, limits, std::max(tokens * pack, int64_t{8} * kMostRowTiles), kMostThreads / abi::kLanes);
+  if (shape.rows() < tokens * pack) shape = with_twice_the_rows(problem, shape);
   if (shape.rows() <= pack) return std::nullopt;
 
   // kBusyGroups counts threadgroups of the usual size.

@@ -89,6 +89,7 @@ runtime::Defines tile_defines(const AttentionProblem& problem, Shape shape, DTyp
       .add("HEAD_DIM", static_cast<int>(problem.dim))
       .add("HEAD_DIM_V", static_cast<int>(problem.dim_v))
       .add("ROW_TILES", shape.row_tiles)
+      .add("OWN_ROW_TILES", shape.own_row_tiles)
       .add("HEAD_SLICES", shape.slices)
       .add("BLOCK_ROWS", shape.block_rows)
       .add("KEY_SLABS", shape.slabs(problem.dim))
@@ -124,7 +125,7 @@ int64_t packed_heads(const AttentionProblem& problem) {
 }
 
 int64_t Schedule::splits_for(int64_t keys) const {
-  const int64_t filling = std::min(ceil_div(keys, shortest_split), aimed_splits);
+  const int64_t filling = std::min(round_up(keys, block_rows) / shortest_split, aimed_splits);
   return std::max({filling, ceil_div(keys, longest_split), int64_t{1}});
 }
 

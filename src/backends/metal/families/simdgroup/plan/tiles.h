@@ -28,9 +28,10 @@ constexpr int64_t kGroupProducts = (int64_t{1} << host::kUsualBudgetLog2) / kBus
 /// A threadgroup has a SIMD group for each head slice of each MMA row tile of 8 rows. See kernels/tiles.h.
 struct Shape {
   int row_tiles = 1, slices = 1, block_rows = 0;
+  int own_row_tiles = 1;  ///< Those that one SIMD group has
 
   int rows() const { return 8 * row_tiles; }
-  int threads() const { return abi::kLanes * row_tiles * slices; }
+  int threads() const { return abi::kLanes * row_tiles / own_row_tiles * slices; }
   /// The slabs in each head slice.
   int slabs(int64_t dim) const;
   /// The quads of a whole head, as it is padded.
