@@ -35,6 +35,13 @@ bool is_contiguous(const View& view) {
   return true;
 }
 
+/// Whether it would be contiguous with the middle two of its four axes swapped.
+bool is_transposed(const View& view) {
+  if (view.ndim != 4) return false;
+  const int64_t dim = view.shape[3], row = view.shape[1] * dim;
+  return std::equal(view.strides, view.strides + 4, std::array<int64_t, 4>{view.shape[2] * row, dim, row, 1}.begin());
+}
+
 bool is_mask_for(const View& mask, const std::array<int64_t, 4>& scores) {
   using Code = nb::dlpack::dtype_code;
   const auto code = static_cast<Code>(mask.dtype.code);
@@ -116,11 +123,12 @@ bool is_readable(nb::handle tensor) {
   return view && !missing_memory(tensor, *view);
 }
 
-bool is_output_like(nb::handle q, nb::handle v) {
+bool is_output_like(nb::handle q, nb::handle v, bool transposed) {
   if (!v.type().is(q.type())) return false;
   const auto rows = describe(q), values = describe(v);
   return rows && values && rows->ndim > 0 && values->ndim > 0 &&
-         rows->shape[rows->ndim - 1] == values->shape[values->ndim - 1] && is_contiguous(*rows);
+         rows->shape[rows->ndim - 1] == values->shape[values->ndim - 1] &&
+         (transposed ? is_transposed(*rows) : is_contiguous(*rows));
 }
 
 std::optional<bool> usual_layout(nb::handle q, nb::handle k, nb::handle v, nb::handle mask, bool enable_gqa) {

@@ -33,8 +33,9 @@ std::optional<std::string> missing_memory(nb::handle tensor, const nb::dlpack::d
 /// Whether it is a dense tensor on the CPU or CUDA, with all its memory. False means only that one must look closer.
 bool is_readable(nb::handle tensor);
 
-/// Whether q is contiguous and has the last axis of v, so that `empty_like` makes the output.
-bool is_output_like(nb::handle q, nb::handle v);
+/// Whether `empty_like` makes the output: q has the last axis of v, and is contiguous, or with `transposed` would be so
+/// with its heads and tokens swapped.
+bool is_output_like(nb::handle q, nb::handle v, bool transposed);
 
 /// For the arguments of torch's attention: whether q is contiguous, or nothing unless the core takes them as they are.
 /// The mask may be None.

@@ -63,13 +63,15 @@ def empty(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def empty_output(q: Tensor, v: object) -> Tensor:
-    if type(q) is Tensor and _core.is_output_like(q, v):
+    if type(q) is Tensor and _core.is_output_like(q, v, False):
         return torch.empty_like(q)  # torch then has no sizes to parse.
     return empty(q, (*q.shape[:-1], *getattr(v, "shape", ())[-1:]))
 
 
 def empty_transposed_output(q: Tensor, v: Tensor) -> Tensor:
     """It is no view, which autograd would mind."""
+    if type(q) is Tensor and _core.is_output_like(q, v, True):
+        return torch.empty_like(q)
     (batch, first, second, _), dim = q.shape, v.shape[3]
     return q.new_empty_strided((batch, first, second, dim), (first * second * dim, dim, first * dim, 1))
 
