@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from foveal import flash_attn as flash_attn
     from foveal._dropins.flex import flex_attention as flex_attention
     from foveal._dropins.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
+    from foveal._patch import patch as patch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -45,6 +46,7 @@ _LAZY = {
     "distributed": "distributed",
     "flash_attn": "flash_attn",
     "flex_attention": "_dropins.flex",
+    "patch": "_patch",
     "scaled_dot_product_attention": "_dropins.sdpa",
 }
 

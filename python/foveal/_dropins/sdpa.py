@@ -45,8 +45,10 @@ def is_contiguous(tensor: Tensor) -> bool:
 
 def _attend(call: Call, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
     """For a part of the call that is [batch, heads, seq, dim]."""
-    part = {"q": query, "k": key, "v": value, "mask": mask, "heads_first_in_memory": is_contiguous(query)}
-    out: Tensor = dispatch.run(ATTENTION, call | part, query)[0]
+    part = {"q": query, "k": key, "v": value, "mask": mask}
+    layout = {"heads_first": True, "heads_first_in_memory": is_contiguous(query)}
+    out: Tensor = dispatch.run(ATTENTION, call | part | layout, query)[0]
+    call["patched"] = False  # However many parts a call has, it counts once.
     return out
 
 
@@ -96,7 +98,7 @@ def _attend_any_rank(query: Any, key: Any, value: Any, mask: Any, enable_gqa: bo
     rank = max(query.ndim, key.ndim, value.ndim)
     q, k, v = [with_rank(x, max(rank, 4)) for x in (query, key, value)]
     if rank < 4 and mask is None and usual_layout(q, k, v, None, enable_gqa) is not None:
-        return _attend(call, q, k, v, None)[(0,) * (4 - rank)]
+        return attend(q, k, v, None, enable_gqa, call)[(0,) * (4 - rank)]
     batch: list[Any] = [broadcast((q.shape[i], k.shape[i], v.shape[i])) for i in range(q.ndim - 3)]
     if any(size is None for size in batch):
         _refuse("the axes before the heads must broadcast", **given)
@@ -127,6 +129,20 @@ def usual_layout(query: Any, key: Any, value: Any, mask: Any, enable_gqa: bool) 
     if type(query) is not Tensor or is_compiling() or (mask is not None and _casts(mask, query)):
         return None
     return _core.usual_layout(query, key, value, mask, enable_gqa)
+
+
+def attend(query: Any, key: Any, value: Any, mask: Any, enable_gqa: bool, call: Call) -> Tensor:
+    """The drop-in's work. `call` has the options by foveal's names, and is added to."""
+    contiguous = usual_layout(query, key, value, mask, enable_gqa)
+    if contiguous is not None:
+        call["q"], call["k"], call["v"], call["mask"] = query, key, value, mask
+        # As in torch, the output is contiguous if the query is.
+        call["heads_first"], call["heads_first_in_memory"] = True, contiguous
+        out: Tensor = dispatch.run_eagerly(ATTENTION, call, query)[0]
+        return out
+    if isinstance(query, Tensor) and query.is_nested:
+        return _attend_jagged(query, key, value, mask, enable_gqa, call)
+    return _attend_any_rank(query, key, value, mask, enable_gqa, call)
 
 
 def _alignment_of(bias: Any) -> Align | None:
@@ -170,32 +186,13 @@ def scaled_dot_product_attention(
             raise ValueError(f"{_OPERATION}: attn_mask is a CausalBias, so is_causal must be False, but is True")
         attn_mask, is_causal = None, True
     enable_gqa = enable_gqa is not False and is_set(_OPERATION, "enable_gqa", enable_gqa)
-    contiguous = usual_layout(query, key, value, attn_mask, enable_gqa)
-    call = {
-        "q": query,
-        "k": key,
-        "v": value,
-        "mask": attn_mask,
-        "causal": is_causal,
-        "align": align or "top_left",
-        "scale": scale,
-        "dropout_p": dropout_p,
-        "heads_first": True,
-        "heads_first_in_memory": contiguous,  # As in torch, the output is contiguous if the query is.
-    }
+    if type(query) is not Tensor and isinstance(query, torch.fx.Proxy) and align is None:
+        whole = query, key, value, attn_mask, dropout_p, is_causal  # It has no shape yet, so the graph gets the call.
+        keywords = {"scale": scale, "enable_gqa": enable_gqa}
+        return query.__torch_function__(scaled_dot_product_attention, (), whole, keywords)
+    call = {"causal": is_causal, "align": align or "top_left", "scale": scale, "dropout_p": dropout_p}
     try:
-        if contiguous is not None:
-            out: Tensor = dispatch.run_eagerly(ATTENTION, call, query)[0]
-            return out
-        if (
-            isinstance(query, torch.fx.Proxy) and align is None
-        ):  # It has no shape yet, so the graph gets this call whole.
-            whole = query, key, value, attn_mask, dropout_p, is_causal
-            keywords = {"scale": scale, "enable_gqa": enable_gqa}
-            return query.__torch_function__(scaled_dot_product_attention, (), whole, keywords)
-        if isinstance(query, Tensor) and query.is_nested:
-            return _attend_jagged(query, key, value, attn_mask, enable_gqa, call)
-        return _attend_any_rank(query, key, value, attn_mask, enable_gqa, call)
+        return attend(query, key, value, attn_mask, enable_gqa, call)
     except ValueError as error:
         if str(error).startswith(_OPERATION):
             raise

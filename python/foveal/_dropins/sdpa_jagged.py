@@ -20,9 +20,11 @@ def is_packed(tensor: Any) -> bool:
 
 def attend(query: Any, key: Any, value: Any, call: Call) -> Tensor:
     q, k, v = (x.transpose(1, 2).values() for x in (query, key, value))
-    options = {name: call[name] for name in ("causal", "align", "scale", "dropout_p")}
     packed = {"q": q, "k": k, "v": v, "cu_seqlens_q": query.offsets(), "cu_seqlens_k": key.offsets()}
-    out = dispatch.run(VARLEN, packed | options, q)[0]
+    out = dispatch.run(VARLEN, packed | call, q)[0]
     lengths = {"min_seqlen": query._maybe_min_seqlen, "max_seqlen": query._maybe_max_seqlen}
-    nested: Tensor = torch.nested.nested_tensor_from_jagged(out, query.offsets(), **lengths)
+    # The public nested_tensor_from_jagged refuses to run while a compiled graph is traced.
+    from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
+
+    nested: Tensor = nested_view_from_values_offsets(out, query.offsets(), **lengths)
     return nested.transpose(1, 2)

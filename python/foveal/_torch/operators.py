@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from foveal._arrays import torch as adapter
 from foveal._operations.operation import Call, Operation, Results, arrays_in
 from foveal._operations.registry import OPERATIONS
-from foveal._torch import autograd, flops, schemas, seeds, vmap
+from foveal._torch import autograd, flops, patch_state, schemas, seeds, vmap
 from foveal._torch.schemas import NUMBERS, NUMBERS_OR_ARRAYS, SCHEMAS
 from foveal._torch.written import WRITTEN_WITH_GRADIENT
 
@@ -48,7 +48,10 @@ def run(operation: Operation, call: Call, leader: Tensor | None = None) -> Resul
 
 def _kernel(name: str, *arguments: Any) -> Any:
     call = schemas.to_call(name, arguments)
-    return _to_returned(name, _operation_of(name, call).execute(adapter, call))
+    results = _operation_of(name, call).execute(adapter, call)
+    if call.get("patched"):
+        patch_state.count_served()
+    return _to_returned(name, results)
 
 
 def _fake_kernel(name: str, *arguments: Any) -> Any:

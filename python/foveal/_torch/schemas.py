@@ -48,6 +48,7 @@ _CAPTURED = {f"captured_{place}": place for place in range(8)}
 _FUNCTIONS = 'str functions="", SymInt[]? integers=None, float[]? reals=None' + "".join(
     f", Tensor? {name}=None" for name in _CAPTURED
 )
+_PATCHED = "bool patched=False"  # whether it counts as a call that `foveal.patch()` served
 _PARTS = "Tensor[] outs, Tensor[] lses"
 _FORMAT = "str kv_cache_dtype, Tensor? k_scales, float? k_scale, Tensor? v_scales, float? v_scale"
 _SLOTS = f"Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_mapping, {_FORMAT}"
@@ -61,9 +62,9 @@ _TWO, _THREE, _FIVE = (f"({', '.join(['Tensor'] * count)})" for count in (2, 3, 
 
 # The arguments and the results of each operator. The hints are left out, as a graph would be specialised on them.
 SCHEMAS = {
-    "attention": (f"{_DENSE}, {_FORWARD}, bool heads_first_in_memory=False, {_FUNCTIONS}", _THREE),
+    "attention": (f"{_DENSE}, {_FORWARD}, bool heads_first_in_memory=False, {_FUNCTIONS}, {_PATCHED}", _THREE),
     "attention_backward": (f"{_DENSE}, {_BACKWARD}", _FIVE),
-    "attention_varlen": (f"{_PACKED}, {_FORWARD}, {_FUNCTIONS}", _THREE),
+    "attention_varlen": (f"{_PACKED}, {_FORWARD}, {_FUNCTIONS}, {_PATCHED}", _THREE),
     "attention_varlen_backward": (f"{_PACKED}, {_BACKWARD}", _FIVE),
     # For calls with functions, whose captured tensors make the number of gradients vary.
     "attention_backward_with_functions": (f"{_DENSE}, {_BACKWARD}, {_FUNCTIONS}, int[]? to_captured=None", "Tensor[]"),

@@ -26,8 +26,10 @@ def _empty_seed(like: Tensor) -> Tensor:
 
 
 def draw(like: Tensor) -> Tensor:
+    # Once dynamo is done, torch 2.11 no longer says that it is compiling.
+    compiling = torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None
     # vmap's `randomness` applies to torch's own draws alone.
-    if not torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if not compiling or torch._C._are_functorch_transforms_active():
         return adapter.draw_seed(like)
     # Equal calls on equal arguments would be merged into one, but two results of `empty` never count as equal.
     seed: Tensor = torch.ops.foveal.draw_seed(torch.empty(0, device=like.device))
