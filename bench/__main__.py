@@ -23,6 +23,7 @@ from bench import (
     memory,
     model,
     page,
+    patched,
     record,
     serving,
     startup,
@@ -45,6 +46,7 @@ _MEASUREMENTS: dict[str, Callable[[str], Outcome | list[Outcome]]] = {
     "memory": memory.run,
     "memory-backward": partial(memory.run, backward=True),
     "model": model.run,
+    "patch": patched.run,
     "serving": serving.run,
     "startup": startup.run,
     "tokens": tokens.run,
@@ -55,7 +57,7 @@ _SUSTAINED = *_HOPPER_ONLY, "general", "general-backward", "vit", "float32"
 _GPU_ONLY = *_SUSTAINED, "deterministic", "flex", "startup", "wide"
 # The suites that the README and the performance page quote.
 _FUNCTIONS = "functions", "functions-backward", "functions-overhead", "block-sparse", "documents"
-_HEADLINE = *_SUSTAINED, *_CPU_ONLY, *_FUNCTIONS, "peaked", "flex", "paged", "serving", "overhead", "model"
+_HEADLINE = *_SUSTAINED, *_CPU_ONLY, *_FUNCTIONS, "peaked", "flex", "paged", "serving", "overhead", "model", "patch"
 
 
 def _default_suites(device: str) -> list[str]:
