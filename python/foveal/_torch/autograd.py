@@ -137,11 +137,12 @@ _apply_write = _function("FovealCacheWrite", _forward_of_write, _backward_of_wri
 _apply_to_cache = _function("FovealCacheWrite", _forward_of_cache, _backward_of_write)
 
 
-def mark_caches(operation: Operation, call: Call) -> None:
-    """Gives each written cache a grad_fn that raises, where autograd allows one, so that torch's operations see it."""
-    for name, _, cache in arrays_in(call, Tensor):
-        if name in operation.writes and written.can_have_history(cache):
-            _apply_to_cache(cache, operation.name, torch.empty(0, device="cpu", requires_grad=True))
+def _mark(operation: str, cache: Tensor) -> None:
+    """Gives a written cache's owner a grad_fn that raises, so that torch's operations see it through any view."""
+    owner = written.owner_of(cache)
+    if type(owner.grad_fn).__name__ != "FovealCacheWriteBackward":
+        _apply_to_cache(owner, operation, torch.empty(0, device="cpu", requires_grad=True))
+    written.follow_base(cache)
 
 
 def _dead_end(write: written.Write) -> Tensor:
@@ -159,13 +160,23 @@ def record(operation: Operation, call: Call, route: Route) -> Results:
     earlier = None
     if written.WRITTEN_WITH_GRADIENT:
         earlier = written.find(tensor for name, _, tensor in tensors if name not in operation.writes and name != "out")
+        for tensor in inputs:
+            if written.find([tensor]):  # It may be one layer's part of a pool that another layer has written to.
+                written.follow_base(tensor)
     if not places and earlier is None:
         return route.execute(operation, call)
     check_differentiable(operation, call, [name for name, _, _ in places])
     if operation.writes and torch._C._are_functorch_transforms_active():
         refuse_gradient(operation.name)
+    marked = [
+        cache
+        for name, _, cache in tensors
+        if name in operation.writes and written.needs_mark(operation.name, name, cache)
+    ]
     ends = [] if earlier is None else [_dead_end(earlier)]
     results: Results = _apply(_Step(operation, call, places, route), *inputs, *ends)
     if operation.writes:
         written.note(operation.name, (tensor for name, _, tensor in tensors if name in operation.writes), inputs)
+    for cache in marked:
+        _mark(operation.name, cache)
     return results

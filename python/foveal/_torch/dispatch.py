@@ -62,10 +62,7 @@ def _run_directly(operation: Operation, call: Call, requires_gradient: bool) -> 
         if forward_ad._current_level >= 0:
             autograd.refuse_tangents(operation, call)
         if (requires_gradient or WRITTEN_WITH_GRADIENT) and torch.is_grad_enabled():
-            results = autograd.record(operation, call, _DIRECT)
-            if operation.writes and requires_gradient:
-                autograd.mark_caches(operation, call)
-            return results
+            return autograd.record(operation, call, _DIRECT)
         return operation.execute(adapter, call)
     except RuntimeError:
         # torch's own errors, from allocating results like a sparse q or one of absurd size, name no argument.

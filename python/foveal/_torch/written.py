@@ -1,8 +1,8 @@
 """The caches that were written from tensors that require a gradient.
 
 A write has no gradient, so a backward pass that runs into such a cache must raise and not just stop. torch's way to say
-so, a new grad_fn on the cache, is closed to many caches: they are unbound from one allocation, or hold integers. So the
-write is also noted against the cache's storage, and calls that read that storage later look it up.
+so, a new grad_fn, is closed to a cache that holds integers, and does not reach an alias that autograd knows nothing of.
+So the write is also noted against the cache's storage, and calls that read that storage later look it up.
 """
 
 import weakref
@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from foveal._arrays.torch import PLAIN_TYPES
 
 
 class Write(NamedTuple):
@@ -23,12 +25,32 @@ class Write(NamedTuple):
 WRITTEN_WITH_GRADIENT: dict[int, Write] = {}
 
 
-def can_have_history(cache: Tensor) -> bool:
-    """Whether autograd would let the cache be written in place, and has not yet."""
-    if cache.requires_grad or cache.is_inference() or not cache.is_floating_point():
+def owner_of(cache: Tensor) -> Tensor:
+    """The tensor whose history the cache shares with every other view of it."""
+    return cache if cache._base is None else cache._base
+
+
+def needs_mark(operation: str, name: str, cache: Tensor) -> bool:
+    """Whether torch's operations could carry a gradient to the cache. Raises if it could not be given a grad_fn."""
+    if type(cache) not in PLAIN_TYPES or torch._is_functional_tensor(cache) or not cache.is_floating_point():
         return False
-    autograd = torch._C._autograd
-    return not cache._is_view() or autograd._get_creation_meta(cache) == autograd.CreationMeta.DEFAULT
+    owner = owner_of(cache)
+    if owner.is_inference() or (owner.requires_grad and owner.is_leaf):
+        kind = "was made in inference mode" if owner.is_inference() else "is a leaf that requires a gradient"
+        raise ValueError(
+            f"{operation}: {name} {kind}, so autograd cannot record the write; call it under torch.no_grad()"
+        )
+    return True
+
+
+def follow_base(tensor: Tensor) -> None:
+    """Lets a view take its history from its base.
+
+    Autograd forbids that to some views, such as those from `unbind`, lest it skip their own backward pass. That cannot
+    matter where the base's history only raises.
+    """
+    if tensor._base is not None:
+        torch._C._autograd._set_creation_meta(tensor, torch._C._autograd.CreationMeta.DEFAULT)
 
 
 def note(operation: str, caches: Iterable[Tensor], sources: Iterable[Tensor]) -> None:

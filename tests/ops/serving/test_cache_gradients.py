@@ -1,13 +1,17 @@
 """A cache write has no gradient. A backward pass that needs one raises, and inference is not disturbed."""
 
+import contextlib
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import foveal
+from foveal._torch import written
 from foveal._torch.written import WRITTEN_WITH_GRADIENT
 from harness.accuracy import assert_identical
 
@@ -15,7 +19,7 @@ SLOTS, TABLE, LENGTHS = torch.arange(3), torch.tensor([[0]]), torch.tensor([3])
 
 
 def write_flash(k, v, dtype=torch.float32):
-    caches = torch.zeros(2, 1, 4, 2, 8, dtype=dtype).unbind()  # Autograd allows no write to such views.
+    caches = torch.zeros(2, 1, 4, 2, 8, dtype=dtype).unbind()
     foveal.reshape_and_cache_flash(k, v, *caches, SLOTS)
     return caches
 
@@ -70,16 +74,51 @@ def test_a_backward_pass_through_the_cache_raises(write, attend, index):
         (out.sum() + leaf.sum()).backward()
 
 
-@pytest.mark.parametrize("as_views", [False, True])
-def test_so_does_one_through_torchs_own_operations(as_views):
-    k, pool = torch.randn(3, 2, 8, requires_grad=True), torch.zeros(2, 1, 4, 2, 8)
-    caches = [pool[index] if as_views else pool[index].clone() for index in (0, 1)]
-    for _ in range(2):
-        foveal.reshape_and_cache_flash(k, k * 2, *caches, SLOTS)
-    for cache, factor in zip(caches, (1, 2), strict=True):
+VIEWS = {
+    "copies": lambda pool: [part.clone() for part in pool],
+    "select": lambda pool: [pool[index] for index in range(4)],
+    "unbind": lambda pool: pool.unbind(),
+    "chunk": lambda pool: pool.flatten(0, 1).chunk(4),
+    "no_grad": torch.no_grad()(lambda pool: [pool[index] for index in range(4)]),
+    "bytes": lambda pool: pool.view(torch.uint8).clone().view(pool.dtype).unbind(),
+}
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, partial(FlopCounterMode, display=False)])
+@pytest.mark.parametrize("views", VIEWS)
+def test_so_does_one_through_torchs_own_operations(views, mode):
+    """Two layers share a pool, and take two steps."""
+    k, caches = torch.randn(3, 2, 8, requires_grad=True), VIEWS[views](torch.zeros(4, 1, 4, 2, 8))
+    with mode():
+        for layer in (caches[:2], caches[2:]) * 2:
+            foveal.reshape_and_cache_flash(k, k * 2, *layer, SLOTS)
+            paged(torch.randn(1, 4, 8), layer)
+    for cache, factor in zip(caches, (1, 2, 1, 2), strict=True):
         assert_identical(cache[TABLE[0], :3], k[None] * factor)
-        with pytest.raises(NotImplementedError, match="has no gradient"):
-            (cache[TABLE[0]].sum() + k.sum()).backward()
+        for read in cache, written.owner_of(cache):
+            with pytest.raises(NotImplementedError, match="has no gradient"):
+                (read.sum() + k.sum()).backward()
+
+
+def test_a_write_replaces_the_history_that_a_cache_had():
+    k, start = torch.randn(3, 2, 8), torch.zeros(2, 1, 4, 2, 8, requires_grad=True)
+    caches = start.clone().unbind()
+    foveal.reshape_and_cache_flash(k, k, *caches, SLOTS)
+    with pytest.raises(NotImplementedError, match="has no gradient"):
+        caches[0].sum().backward()
+
+
+@pytest.mark.parametrize("kind", ["was made in inference mode", "is a leaf that requires a gradient"])
+def test_a_write_that_autograd_cannot_record_is_refused(kind):
+    k = torch.randn(3, 2, 8, requires_grad=True)
+    with torch.inference_mode("inference" in kind):
+        pool = torch.zeros(2, 1, 4, 2, 8, requires_grad="leaf" in kind)
+    with pytest.raises(ValueError, match=f"key_cache {kind}"):
+        foveal.reshape_and_cache_flash(k, k, *pool, SLOTS)
+    assert not pool.any()
+    with torch.no_grad():
+        foveal.reshape_and_cache_flash(k, k, *pool, SLOTS)
+    assert pool.any()
 
 
 @pytest.mark.parametrize("attend", [paged, dense])
