@@ -36,13 +36,12 @@ class LazyMask(Tensor):
         mask: LazyMask
         if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
             strides, device = (0,) * len(shape), torch.device(device)
-            mask = Tensor._make_wrapper_subclass(_ExportedMask, shape, strides, dtype=dtype, device=device)
+            mask = Tensor._make_wrapper_subclass(_DispatchedMask, shape, strides, dtype=dtype, device=device)
         else:
-            # Code that got round __torch_function__ would read NaN, not a plausible mask.
-            blank = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+            blank = _blank(shape, dtype, device)
             if type(blank) is not Tensor:  # A tracer's stand-in for a tensor cannot change its class.
                 return _additive(pattern, blank, hidden)
-            mask = blank.as_subclass(LazyMask)
+            mask = blank.as_subclass(LazyMask) if torch.compiler.is_compiling() else _seen_by_dispatcher(blank)
         mask.pattern, mask.hidden, mask.dense, mask.base = pattern, hidden, None, None
         return mask
 
@@ -78,7 +77,7 @@ class LazyMask(Tensor):
         kwargs = kwargs or {}
         name = _name_of(func)
         mask = args[0] if args and isinstance(args[0], LazyMask) else None
-        if name in _READ_NO_ELEMENTS or (name in _IMITATE and mask is None):
+        if _reads_no_elements(name, args):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if name in _STAY_LAZY and mask is not None and mask.is_lazy() and "out" not in kwargs:
@@ -89,13 +88,39 @@ class LazyMask(Tensor):
         return func(*args, **kwargs)
 
 
-class _ExportedMask(LazyMask):
-    """Has no memory at all, and so leaves no step in the graph of torch.export, whose own tensors cannot be masks."""
+class _DispatchedMask(LazyMask):
+    """Also catches what bypasses __torch_function__, such as `torch.tensor(mask)` and the transforms of torch.func.
+
+    In torch.export it has no memory at all, and so leaves no step in the graph, whose own tensors cannot be masks.
+    """
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(LazyMask, LazyMask.materialize, (args, kwargs or {}))
+        if func is torch.ops.aten.detach.default and args[0].is_lazy() and not torch.compiler.is_exporting():
+            return _alias(func, args[0])  # Autograd does this to a tensor that it saves.
+        stand_in = _blank_like if _reads_no_elements(func.overloadpacket.__name__, args) else LazyMask.materialize
+        args, kwargs = tree_map_only(LazyMask, stand_in, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def _seen_by_dispatcher(blank: Tensor) -> LazyMask:
+    """torch.compile takes no input whose class has __torch_dispatch__. The dispatcher looks for it on the object."""
+    mask: Any = Tensor._make_subclass(_DispatchedMask, blank)
+    mask.__class__, mask.__torch_dispatch__ = LazyMask, _DispatchedMask.__torch_dispatch__
+    return mask  # type: ignore[no-any-return]
+
+
+def _blank(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """Code that got round every hook would read NaN, not a plausible mask."""
+    return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+
+
+def _blank_like(mask: LazyMask) -> Tensor:
+    return _blank(mask.shape, mask.dtype, mask.device)
+
+
+def _reads_no_elements(name: str, args: Any) -> bool:
+    return name in _READ_NO_ELEMENTS or (name in _IMITATE and not (args and isinstance(args[0], LazyMask)))
 
 
 def _name_of(func: Any) -> str:

@@ -203,15 +203,24 @@ def test_a_compiled_graph_may_take_the_same_steps():
     torch.testing.assert_close(results, [step(eager) for step in steps], rtol=0, atol=0)
 
 
-def test_questions_build_nothing(built):
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+def test_questions_build_nothing(mode, built):
     def ask(mask):
         sizes = len(mask), torch.numel(mask), mask.nelement(), mask.ndimension(), mask.element_size(), mask.nbytes
         kinds = torch.is_floating_point(mask), torch.is_complex(mask), mask.type(), torch.result_type(mask, 1)
         others = mask.new_zeros(2).dtype, torch.ones(1, dtype=torch.half).to(mask).dtype, torch.ones_like(mask).shape
-        return sizes, kinds, others, mask.get_device(), mask in {mask}
+        return (
+            sizes,
+            kinds,
+            others,
+            torch.ones(1).type_as(mask).expand_as(mask).shape,
+            mask.get_device(),
+            mask in {mask},
+        )
 
-    ours, eager = KINDS["window and padding"]()
-    assert ask(ours) == ask(eager)
+    with mode():
+        ours, eager = KINDS["window and padding"]()
+        assert ask(ours) == ask(eager)
     assert not built
 
 
@@ -228,6 +237,13 @@ def test_questions_build_nothing(built):
         lambda mask: mask.repeat(1, 1, 2, 1),
         lambda mask: mask.index_select(3, torch.tensor([9, 1])),
         lambda mask: pickle.loads(pickle.dumps(mask)),
+        # These bypass __torch_function__.
+        pytest.param(torch.tensor, marks=pytest.mark.filterwarnings("ignore:To copy construct")),
+        lambda mask: torch.asarray(mask[1:].half(), copy=True),
+        lambda mask: torch.as_tensor(mask, dtype=torch.float64),
+        lambda mask: mask.as_subclass(torch.Tensor),
+        torch.vmap(torch.neg),
+        lambda mask: torch.func.grad(lambda x, mask: (x * mask.exp()).sum())(torch.ones(mask.shape), mask),
     ],
 )
 def test_what_a_pattern_cannot_say_is_still_right(step):
