@@ -3,8 +3,10 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS arguments.cpp arrays.cpp attention.cpp block_states.cpp
-                    compute.cpp functions.cpp inspect.cpp module.cpp mps.cpp rope_tables.cpp serving.cpp torch_tensors.cpp)
+# nanobind would optimise for size, but these files take much of a small call's time.
+nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS arguments.cpp arrays.cpp attention.cpp
+                    block_states.cpp compute.cpp functions.cpp inspect.cpp module.cpp mps.cpp reach.cpp rope_tables.cpp
+                    serving.cpp torch_tensors.cpp)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(_core PRIVATE foveal)
 

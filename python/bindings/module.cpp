@@ -13,6 +13,7 @@
 #include "inspect.h"
 #include "mps.h"
 #include "problem/token_problem.h"
+#include "reach.h"
 #include "rope_tables.h"
 #include "torch_tensors.h"
 
@@ -50,6 +51,7 @@ NB_MODULE(_core, module) {
   module.def("set_num_threads", set_num_threads);
   module.def("get_num_threads", get_num_threads);
   python::bind_block_states(module);
+  python::bind_reach(module);
   python::bind_serving(module);
   python::bind_rope_tables(module);
   python::bind_compute(module);

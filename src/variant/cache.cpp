@@ -9,15 +9,32 @@ namespace {
 
 constexpr size_t kMostEntries = 64, kMostSteps = 1 << 18;
 
+/// A term never changes, and while it is held no other can have its address.
+bool is_same(const std::optional<Expression>& held, const Expression* given) {
+  return held ? given != nullptr && &held->term() == &given->term() : given == nullptr;
+}
+
+std::optional<Expression> hold(const Expression* given) {
+  return given != nullptr ? std::optional(*given) : std::nullopt;
+}
+
 struct Entry {
   std::string form;
   Variant variant;
   RangeTrace trace;
+  /// The expressions that `variant` has its numbers and tensors from, if the last call was a forward one.
+  std::optional<Expression> score_mod, mask_mod;
+
+  bool is_ready_for(const Expression* score, const Expression* mask, const Extents& extents) const {
+    return (score_mod || mask_mod) && is_same(score_mod, score) && is_same(mask_mod, mask) &&
+           variant.extents == extents;
+  }
 
   /// Takes the extents, numbers and tensors of `call`, unless they need another graph.
   bool take(Variant& call) {
     const bool same_ranges = call.extents == variant.extents &&
                              std::ranges::equal(call.numbers, variant.numbers, {}, &Number::integer, &Number::integer);
+    score_mod = mask_mod = std::nullopt;
     if (!same_ranges) {
       if (!trace.replay(call)) return false;
       for (Function* function : variant.functions()) copy_ranges(*function);
@@ -55,18 +72,26 @@ std::shared_ptr<const Variant> lower_cached(std::string_view operation, const Ex
                                             const Expression* mask_mod, const Extents& extents,
                                             std::optional<std::span<const WantedGradient>> wanted) {
   thread_local Entries entries;
-  Variant call = {.extents = extents};
-  const Outline outline = outline_of(operation, score_mod, mask_mod, wanted, call);
   // An entry that is held elsewhere is in use by a call that this one is nested in.
-  const auto found = std::ranges::find_if(entries, [&](const std::shared_ptr<Entry>& entry) {
-    return entry->form == outline.form && entry.use_count() == 1 && entry->take(call);
-  });
-  if (found != entries.end()) {
+  const auto bring_to_front = [&](const auto& suits) {
+    const auto found = std::ranges::find_if(
+        entries, [&](const std::shared_ptr<Entry>& entry) { return entry.use_count() == 1 && suits(*entry); });
+    if (found == entries.end()) return false;
     std::rotate(entries.begin(), found, found + 1);
-  } else {
-    RangeTrace trace = add_functions(outline, call);
-    entries.insert(entries.begin(), std::make_shared<Entry>(Entry{outline.form, std::move(call), std::move(trace)}));
-    drop_oldest(entries);
+    return true;
+  };
+  if (wanted || !bring_to_front([&](Entry& entry) { return entry.is_ready_for(score_mod, mask_mod, extents); })) {
+    Variant call = {.extents = extents};
+    const Outline outline = outline_of(operation, score_mod, mask_mod, wanted, call);
+    if (!bring_to_front([&](Entry& entry) { return entry.form == outline.form && entry.take(call); })) {
+      RangeTrace trace = add_functions(outline, call);
+      entries.insert(entries.begin(), std::make_shared<Entry>(Entry{outline.form, std::move(call), std::move(trace)}));
+      drop_oldest(entries);
+    }
+    if (!wanted) {
+      entries.front()->score_mod = hold(score_mod);
+      entries.front()->mask_mod = hold(mask_mod);
+    }
   }
   return {entries.front(), &entries.front()->variant};
 }

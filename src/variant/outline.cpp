@@ -7,12 +7,6 @@
 namespace foveal::variant {
 namespace {
 
-bool is_same_view(const TensorView& a, const TensorView& b) {
-  return a.data == b.data && a.dtype == b.dtype && a.device == b.device && a.rank == b.rank &&
-         std::equal(a.shape.begin(), a.shape.begin() + a.rank, b.shape.begin()) &&
-         std::equal(a.strides.begin(), a.strides.begin() + a.rank, b.strides.begin());
-}
-
 class Outliner {
  public:
   Outliner(Outline& outline, Variant& variant) : outline_(outline), variant_(variant) {
@@ -166,6 +160,12 @@ class Outliner {
 };
 
 }  // namespace
+
+bool is_same_view(const TensorView& a, const TensorView& b) {
+  return a.data == b.data && a.dtype == b.dtype && a.device == b.device && a.rank == b.rank &&
+         std::equal(a.shape.begin(), a.shape.begin() + a.rank, b.shape.begin()) &&
+         std::equal(a.strides.begin(), a.strides.begin() + a.rank, b.strides.begin());
+}
 
 Outline outline_of(std::string_view operation, const Expression* score_mod, const Expression* mask_mod,
                    std::optional<std::span<const WantedGradient>> wanted, Variant& variant) {

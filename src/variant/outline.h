@@ -57,6 +57,8 @@ struct Outline {
   }
 };
 
+bool is_same_view(const TensorView& a, const TensorView& b);
+
 /// Takes the arguments of `lower`, and gives `variant` its numbers and tensors.
 Outline outline_of(std::string_view operation, const Expression* score_mod, const Expression* mask_mod,
                    std::optional<std::span<const WantedGradient>> wanted, Variant& variant);

@@ -32,6 +32,9 @@ CHANGES = [
     ("s + table[k]", "table.neg_()"),
     ("s + table[k]", "table = torch.randn(12)"),
     ("s + table[k]", "table = torch.arange(12, dtype=torch.int16)"),
+    ("s + table[k]", "table.data = torch.randn(12)"),
+    ("s + table[k]", "table.as_strided_((12,), (0,))"),
+    ("s * table[-1 - k % 5]", "table.resize_(6)"),
     ("s + table[k] - other[k]", "other = torch.randn(12)"),
     ("s + table.exp()[k]", "table.neg_()"),
     ("s + table[0] * k", "table.neg_()"),
@@ -87,6 +90,29 @@ def test_a_plain_function_is_traced_twice_and_its_new_tensors_get_gradients():
             )
             torch.testing.assert_close(*[torch.autograd.grad(out.sin().sum(), table) for out in outs])
     assert record.call_count == 2
+
+
+def test_one_function_serves_other_lengths_passes_and_refused_calls_in_turn():
+    def check(*inputs):
+        outs = foveal.attention(*inputs, score_mod=score_mod), reference.attention(*inputs, score_mod=score_mod)[0]
+        torch.testing.assert_close(outs[0], outs[1].float(), atol=1e-4, rtol=1e-4)
+        return outs
+
+    def score_mod(s, b, h, q, k):
+        return s * gain + table[k + shift]
+
+    q, k, v = qkv()
+    table, gain, shift = torch.randn(12, requires_grad=True), 1.0, 0
+    for _ in range(3):
+        check(q, k[:, :5], v[:, :5])
+        torch.testing.assert_close(*[torch.autograd.grad(out.sin().sum(), table) for out in check(q, k, v)])
+        check(q, k, v)
+        with pytest.raises(IndexError, match="out of range"):
+            foveal.attention(q, *torch.randn(2, 1, 13, 2, 8), score_mod=score_mod)
+        gain, shift = gain + 1, 2**64  # The call takes the new gain before it meets the bad integer.
+        with pytest.raises(ValueError, match="must have 64 bits"):
+            foveal.attention(q, k, v, score_mod=score_mod)
+        shift = 0
 
 
 def test_a_function_that_changes_a_variable_runs_in_every_call():

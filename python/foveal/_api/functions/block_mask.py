@@ -89,6 +89,7 @@ def as_mask_mod(operation: str, block_mask: Any, sizes: tuple[int, ...], q: Any)
     function: MaskMod = block_mask.mask_mod
     if lists is None:
         return function
-    from foveal._api.functions.block_lists import within_lists
+    # A `from` statement would cost each call more.
+    import foveal._api.functions.block_lists as block_lists
 
-    return within_lists(operation, function, lists, q)
+    return block_lists.within_lists(operation, function, lists, q)

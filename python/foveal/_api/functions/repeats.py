@@ -10,16 +10,17 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from foveal import _core
 from foveal._api.functions.symbol import Symbol, tape_in
 from foveal._operations.operation import Call
 
-_MOST_ENTRIES, _MOST_VALUES = 256, 256
+_MOST_ENTRIES = 256
 _MODULES = torch, math, torch.nn.functional
 _BUILTINS = {"abs", "bool", "enumerate", "float", "int", "len", "list", "max", "min", "range", "sum", "tuple", "zip"}
 _DTYPES = [name for name, value in vars(torch).items() if isinstance(value, torch.dtype)]
@@ -28,8 +29,6 @@ _ATTRIBUTES = {
     name for name in (*dir(Symbol), *dir(math), *_DTYPES, "nn", "functional", "append") if not name.startswith("_")
 } - {"tape", "call"}
 _WRITES = "STORE_GLOBAL", "STORE_ATTR", "DELETE_GLOBAL", "DELETE_ATTR", "DELETE_DEREF", "IMPORT_NAME"
-_PLAIN = frozenset([int, bool, str, type(None), torch.dtype, torch.device])
-_ABSENT = object()
 
 # By all that a call's functions can reach: their trace, with places among those tensors for its own; or one of these.
 _MET_ONCE, _UNSURE = object(), object()
@@ -57,52 +56,26 @@ def _globals_read(code: CodeType) -> tuple[str, ...] | None:
     return tuple(read)
 
 
-def _reached_by(function: FunctionType) -> list[Any] | None:
-    names = _globals_read(function.__code__)
-    if names is None or function.__dict__:
-        return None
-    found, values = function.__globals__, [function.__defaults__]
-    for name in names:
-        values.append(found.get(name, name if name in _BUILTINS else _ABSENT))
-    try:
-        for cell in function.__closure__ or ():
-            values.append(cell.cell_contents)
-    except ValueError:  # The variable has no value yet.
-        return None
-    if function.__kwdefaults__:
-        values.append(tuple(function.__kwdefaults__.items()))
-    return values
-
-
-def _collect(values: list[Any]) -> tuple[tuple[Any, ...], list[Tensor]] | None:
-    """A key for the values and all that they reach, and the tensors among those. None if any is of another kind."""
-    key: list[Any] = []
-    tensors: list[Tensor] = []
-    for value in values:  # The list grows.
-        kind = type(value)
-        if kind in _PLAIN or (kind is float and value != 0):
-            key += kind, value
-        elif kind is Tensor or kind is torch.nn.Parameter:
-            tensors.append(value)
-            key += Tensor, value.dtype, value.ndim, _place_of(value, tensors)
-        elif kind is FunctionType and (reached := _reached_by(value)) is not None:
-            key += kind, value.__code__
-            values += reached
-        elif kind is tuple:
-            key += kind, len(value)
-            values += value
-        elif kind is float or (kind is ModuleType and value in _MODULES) or _is_operation(value):
-            key += kind, math.copysign(1, value) * math.inf if kind is float else value  # 0.0 equals -0.0.
-        else:
-            return None
-        if len(values) > _MOST_VALUES:
-            return None
-    return tuple(key), tensors
-
-
 def _is_operation(value: Any) -> bool:
+    """Or a module of them."""
+    if type(value) is ModuleType:
+        return value in _MODULES
     is_builtin = type(value) is BuiltinFunctionType and value.__name__ in _ATTRIBUTES
     return is_builtin and any(getattr(module, value.__name__, None) is value for module in _MODULES)
+
+
+class _Rules(NamedTuple):
+    """What functions may reach beside None, numbers and tuples. bindings/reach.cpp walks by these."""
+
+    tensor_types: tuple[type, ...] = Tensor, torch.nn.Parameter
+    plain_types: tuple[type, ...] = bool, str, torch.dtype, torch.device
+    function_type: type = FunctionType
+    globals_read: Callable[[CodeType], tuple[str, ...] | None] = _globals_read
+    builtins: set[str] = _BUILTINS
+    is_operation: Callable[[Any], bool] = _is_operation
+
+
+_RULES = _Rules()
 
 
 def _place_of(tensor: Tensor, tensors: list[Tensor]) -> int | None:
@@ -141,7 +114,7 @@ def _watched(trace: Callable[[], Call], tensors: list[Tensor]) -> tuple[Call, An
 
 def trace_unless_repeated(trace: Callable[[], Call], score_mod: Any, mask_mod: Any, device: Any) -> Call:
     """`trace` runs the two functions, for a call on that device."""
-    if (collected := _collect([score_mod, mask_mod, device])) is None:
+    if (collected := _core.collect_reach((score_mod, mask_mod, device), _RULES)) is None:
         return trace()
     key, tensors = collected
     entry = _entries.get(key)
