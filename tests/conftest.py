@@ -17,7 +17,7 @@ from harness.backends import BACKENDS, CPU_BACKENDS, GPU_BACKENDS, METAL_BACKEND
 from harness.relay import relayed  # noqa: E402
 from harness.selection import affordable, by_case, case_of  # noqa: E402
 
-_NOT_OPERATIONS = {"compute", "get_num_threads", "rope_tables", "set_num_threads", "synchronize"}
+_NOT_OPERATIONS = {"cache_row_bytes", "compute", "get_num_threads", "rope_tables", "set_num_threads", "synchronize"}
 
 # The fixtures only set the environment, so examples can share them.
 settings.register_profile(

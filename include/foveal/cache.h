@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <variant>
 
@@ -10,8 +11,12 @@
 
 namespace foveal {
 
-/// `automatic` goes by the cache's dtype, and reads uint8 as e4m3.
-enum class CacheDType : uint8_t { automatic, fp8_e4m3, fp8_e5m2 };
+/// `automatic` goes by the cache's dtype, and reads uint8 as e4m3. An `int8` or `int4` cache is uint8 in the flash
+/// layout, and its rows hold their own scales.
+enum class CacheDType : uint8_t { automatic, fp8_e4m3, fp8_e5m2, int8, int4 };
+
+/// The last axis of a uint8 cache for heads of `dim` columns, in any format but `automatic`.
+int64_t cache_row_bytes(int64_t dim, CacheDType kv_cache_dtype);
 
 /// A number, or a floating tensor with one element or one for each head. An fp8 cache stores x / scale.
 using CacheScale = std::variant<double, TensorView>;
@@ -19,6 +24,8 @@ using CacheScale = std::variant<double, TensorView>;
 struct CacheOptions {
   CacheDType kv_cache_dtype = CacheDType::automatic;
   CacheScale k_scale = 1.0, v_scale = 1.0;
+  /// If set, the values' format, and `kv_cache_dtype` is the keys' alone. Only `int8` and `int4` may differ.
+  std::optional<CacheDType> v_cache_dtype = std::nullopt;
 };
 
 /// Writes token t of `key` and `value`, which are [tokens, kv_heads, dim], to slot slot_mapping[t] unless that is

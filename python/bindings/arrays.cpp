@@ -11,12 +11,12 @@ constexpr uint8_t kFloat8E4m3Code = 10, kFloat8E5m2Code = 12;
 
 nb::object array_type(nb::handle adapter) {
   static const nb::handle name = interned("Array");
-  return nb::getattr(adapter, name);
+  return adapter.is_none() ? nb::none() : nb::getattr(adapter, name);
 }
 
 bool is_torch(nb::handle adapter) {
   static const nb::handle name = interned("IS_TORCH");
-  return nb::getattr(adapter, name).ptr() == Py_True;
+  return !adapter.is_none() && nb::getattr(adapter, name).ptr() == Py_True;
 }
 
 }  // namespace

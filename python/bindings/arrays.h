@@ -25,6 +25,7 @@ std::string quote(nb::handle value);
 class Arrays {
  public:
   /// `adapter` is the module for the caller's kind of array; foveal/_arrays/adapter.py says what it offers.
+  /// It is None for a call that takes no arrays.
   Arrays(std::string_view operation, nb::handle adapter);
 
   bool is_array(nb::handle value) const;

@@ -4,19 +4,58 @@
 #include <array>
 
 #include "call.h"
+#include "ops/paged_cache.h"
 
 namespace foveal::python {
 namespace {
+
+/// Reads kv_cache_dtype, which is a word or a pair of words.
+CacheOptions read_dtypes(const Arguments& arguments) {
+  const nb::handle value = arguments["kv_cache_dtype"];
+  if (!nb::isinstance<nb::tuple>(value) && !nb::isinstance<nb::list>(value)) {
+    constexpr std::array kDTypes = {CacheDType::automatic, CacheDType::fp8_e4m3, CacheDType::fp8_e4m3,
+                                    CacheDType::fp8_e5m2,  CacheDType::int8,     CacheDType::int4};
+    return {kDTypes.at(arguments.choice("kv_cache_dtype", {"auto", "fp8", "fp8_e4m3", "fp8_e5m2", "int8", "int4"}))};
+  }
+  const auto member = [&](size_t index) {
+    const nb::object word = nb::len(value) == 2 ? nb::object(value[index]) : nb::none();
+    const std::string_view text = nb::isinstance<nb::str>(word) ? nb::cast<std::string_view>(word) : "";
+    if (text != "int8" && text != "int4") {
+      arguments.refuse("a pair for kv_cache_dtype must have 'int8' or 'int4' for the keys and for the values, but is ",
+                       nb::repr(value).c_str());
+    }
+    return text == "int8" ? CacheDType::int8 : CacheDType::int4;
+  };
+  return {.kv_cache_dtype = member(0), .v_cache_dtype = member(1)};
+}
 
 CacheOptions read_format(Arguments& arguments, Device device) {
   const auto scale = [&](std::string_view name) -> CacheScale {
     if (const auto array = arguments.array_form(name, device)) return *array;
     return arguments.real(name).value_or(1);
   };
-  constexpr std::array kDTypes = {CacheDType::automatic, CacheDType::fp8_e4m3, CacheDType::fp8_e4m3,
-                                  CacheDType::fp8_e5m2};
-  return {kDTypes.at(arguments.choice("kv_cache_dtype", {"auto", "fp8", "fp8_e4m3", "fp8_e5m2"})), scale("k_scale"),
-          scale("v_scale")};
+  CacheOptions options = read_dtypes(arguments);
+  options.k_scale = scale("k_scale");
+  options.v_scale = scale("v_scale");
+  return options;
+}
+
+/// A number, or a pair of them for a pair of formats.
+nb::object call_cache_row_bytes(nb::handle dim, nb::handle kv_cache_dtype) {
+  nb::dict call;
+  call["dim"] = dim;
+  call["kv_cache_dtype"] = kv_cache_dtype;
+  const Arguments arguments("cache_row_bytes", nb::none(), call);
+  const std::optional<int64_t> columns = arguments.integer("dim");
+  if (!columns) arguments.refuse("dim must be an integer, but is None");
+  const CacheOptions options = read_dtypes(arguments);
+  const int64_t keys = cache_row_bytes(*columns, options.kv_cache_dtype);
+  if (!options.v_cache_dtype) return nb::int_(keys);
+  return nb::make_tuple(keys, cache_row_bytes(*columns, *options.v_cache_dtype));
+}
+
+int64_t call_flash_dim_v(const nb::dict& call, int64_t elements, int64_t dim) {
+  return flash_dim_v(read_dtypes(Arguments("paged_attention", nb::none(), call)), elements, dim);
 }
 
 CacheSlots read_slots(Arguments& arguments, Device device) {
@@ -152,6 +191,8 @@ void call_rope_and_cache(nb::handle adapter, const nb::dict& call, const nb::tup
 void bind_serving(nb::module_& module) {
   module.def("reshape_and_cache", call_reshape_and_cache);
   module.def("reshape_and_cache_flash", call_reshape_and_cache_flash);
+  module.def("cache_row_bytes", call_cache_row_bytes, nb::arg().none(), nb::arg().none());
+  module.def("flash_dim_v", call_flash_dim_v);
   module.def("copy_blocks", call_copy_blocks);
   module.def("swap_blocks", call_swap_blocks);
   module.def("paged_attention", call_paged_attention);

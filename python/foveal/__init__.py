@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Any
 from foveal import compute
 from foveal import transformers as transformers  # not in __all__, where it would shadow the real one
 from foveal._api.attention import attention, attention_varlen, merge_attention
-from foveal._api.cache import copy_blocks, paged_attention, reshape_and_cache, reshape_and_cache_flash, swap_blocks
+from foveal._api.cache import (
+    cache_row_bytes,
+    copy_blocks,
+    paged_attention,
+    reshape_and_cache,
+    reshape_and_cache_flash,
+    swap_blocks,
+)
 from foveal._api.functions.block_mask import create_block_mask
 from foveal._api.rope import qk_norm_rope, qk_norm_rope_and_cache, rope, rope_qk
 from foveal._api.rope_tables import rope_tables
@@ -23,6 +30,7 @@ __version__ = "0.1.0"
 __all__ = [
     "attention",
     "attention_varlen",
+    "cache_row_bytes",
     "compute",
     "copy_blocks",
     "create_block_mask",

@@ -16,6 +16,15 @@ void write(std::string_view operation, const TensorView& key, const TensorView& 
 
 }  // namespace
 
+int64_t cache_row_bytes(int64_t dim, CacheDType kv_cache_dtype) {
+  const Checker check("cache_row_bytes", "dim", {});
+  check.require(dim >= 1 && dim <= kMaxIntegerDim, "dim must be from 1 to ", kMaxIntegerDim, ", but is ", dim);
+  check.require(kv_cache_dtype != CacheDType::automatic,
+                "kv_cache_dtype must name a format, since with 'auto' a cache has the keys' dtype and dim");
+  const std::optional<Format> integers = integer_format(kv_cache_dtype);
+  return integers ? row_bytes(*integers, dim) : dim;
+}
+
 void reshape_and_cache(const TensorView& key, const TensorView& value, const TensorView& key_cache,
                        const TensorView& value_cache, const TensorView& slot_mapping, const CacheOptions& options,
                        const Context& context) {

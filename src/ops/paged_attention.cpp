@@ -16,7 +16,7 @@ constexpr std::string_view kOperation = "paged_attention";
 
 /// Returns the layout.
 CacheLayout take_sizes(const Checker& check, const TensorView& q, const TensorView& keys, const TensorView& values,
-                       AttentionProblem& p) {
+                       const CacheOptions& options, AttentionProblem& p) {
   check.tensor("q", q);
   check.tensor("key_cache", keys);
   check.tensor("value_cache", values);
@@ -33,7 +33,7 @@ CacheLayout take_sizes(const Checker& check, const TensorView& q, const TensorVi
   p.heads = q.shape[1];
   p.dim = q.shape[2];
   p.kv_heads = keys.shape[split ? 1 : 2];
-  p.dim_v = values.shape[split ? 2 : 3];
+  p.dim_v = split ? values.shape[2] : flash_dim_v(options, values.shape[3], p.dim);
   p.q = as_rows(q);
   check.require(p.heads == 0 || (p.kv_heads > 0 && p.heads % p.kv_heads == 0), "kv_heads must divide heads, but q ", q,
                 " has ", p.heads, " heads and key_cache ", keys, " has ", p.kv_heads);
@@ -45,7 +45,7 @@ CacheLayout take_sizes(const Checker& check, const TensorView& q, const TensorVi
   return split ? CacheLayout::split : CacheLayout::flash;
 }
 
-CacheForm take_cache(const PagedCache& cache, Strided& rows) {
+CacheForm take_cache(const PagedCache& cache, int64_t columns, Strided& rows) {
   const TensorView& view = cache.view;
   rows = {.data = view.data,
           .dtype = view.dtype,
@@ -57,6 +57,10 @@ CacheForm take_cache(const PagedCache& cache, Strided& rows) {
   if (form.group == 1) {
     form.group = view.shape[3];
     rows.column_stride = std::exchange(form.group_stride, 0);
+  }
+  if (is_integer(cache.format)) {
+    form.group = columns;
+    form.integers = cache.format;
   }
   if (cache.scales) form.scales = as_heads(*cache.scales);
   return form;
@@ -76,7 +80,7 @@ void paged_attention(const TensorView& q, const TensorView& key_cache, const Ten
   AttentionProblem p;
   AttentionCall call(kOperation, q, p);
   Checker& check = call.check();
-  const CacheLayout layout = take_sizes(check, q, key_cache, value_cache, p);
+  const CacheLayout layout = take_sizes(check, q, key_cache, value_cache, options, p);
   check.require(!outputs.saved, "saved must be empty, since there is no backward pass");
   call.take_outputs(q, outputs);
   check.written("out", outputs.out);
@@ -109,8 +113,8 @@ void paged_attention(const TensorView& q, const TensorView& key_cache, const Ten
               .seq_lens = call.indices("seq_lens", seq_lens, "[sequences]", p.batch),
               .blocks = key_cache.shape[0],
               .page = std::max<int64_t>(caches[0].page(), 1),
-              .k = take_cache(caches[0], p.k),
-              .v = take_cache(caches[1], p.v),
+              .k = take_cache(caches[0], p.dim, p.k),
+              .v = take_cache(caches[1], p.dim_v, p.v),
               .share_prefixes = options.share_prefixes && !options.deterministic && p.batch > 0};
   std::swap(p.paging->table.batch_stride, p.paging->table.head_stride);
   call.take_functions(options);
@@ -120,6 +124,8 @@ void paged_attention(const TensorView& q, const TensorView& key_cache, const Ten
     check_scales(check, caches);
     check_indices(kOperation, p);
   }
+  check.require(!p.has_integer_cache() || route.reads_integer_caches(), "this back end cannot read an ",
+                name_of(p.key_format()), " cache");
   p.fault_tag = route.fault_tag();
   if (!is_empty(outputs.out)) route.run(p, cpu::attention, cuda::attention, metal::attention);
   route.finish();

@@ -15,6 +15,8 @@ namespace foveal::constants {
 // The values of foveal::DType, in which kernels' parameters and macros give dtypes. kAbsent is that of no array.
 FV_SHARED int kAbsent = -1, kFloat32 = 0, kFloat16 = 1, kBfloat16 = 2, kBoolean = 3, kInt32 = 4, kInt64 = 5,
               kFloat8E4m3 = 7, kFloat8E5m2 = 8;
+// The operand formats that are no dtype. See problem/format.h.
+FV_SHARED int kInt8Rows = 9, kInt4Rows = 10;
 
 // Bounds lengths and the size of q_offset, so that a position plus or minus a window side fits in 32 bits.
 FV_SHARED int kMaxOffset = 1 << 28;

@@ -1,15 +1,10 @@
 // The 8-bit floats e4m3 (with no infinity) and e5m2. The CPU compiles this file too, so all back ends store one code.
 #pragma once
 
+#include "problem/shared_code.h"
+
 #ifndef FV_KERNEL
-#include <bit>
-#include <cstdint>
-#define FV_SHARED_INLINE inline
 namespace foveal::gpu {
-inline uint32_t bits_of(float x) { return std::bit_cast<uint32_t>(x); }
-inline float float_of(uint32_t bits) { return std::bit_cast<float>(bits); }
-#else
-#define FV_SHARED_INLINE FV_INLINE
 #endif
 
 // Rounds to the nearest, and a tie to the even one. What is too large, infinity too, gives the largest finite value.

@@ -7,6 +7,7 @@
 
 #include "foveal/attention.h"
 #include "problem/constants.h"
+#include "problem/format.h"
 #include "variant/presets.h"
 #include "variant/variant.h"
 
@@ -67,6 +68,9 @@ struct CacheForm {
   int64_t group = 1, group_stride = 0;  ///< Column c lies at c / group * group_stride + c % group * column_stride.
   float scale = 1;                      ///< Multiplies what is stored
   Strided scales;                       ///< Optional; floating; by key head; takes the place of `scale`
+  /// Set for an int8 or int4 cache. Its Strided is then uint8, with contiguous rows that start on 4 bytes, and has no
+  /// scales beside those in its rows. The keys' cache and the values' both have one, or neither has.
+  std::optional<Format> integers;
 };
 
 /// Key j of a sequence lies in slot j % page of the block that the table lists at j / page.
@@ -119,8 +123,8 @@ struct AttentionProblem {
   variant::Presets presets;
   Precision precision = Precision::full;
 
-  /// If present, k and v are caches, whose dtype may be a float8, and seq_k is the most keys that a row of the table
-  /// can list. There are no cu_seqlens_k, key ranges, mask or dropout.
+  /// If present, k and v are caches, which may have formats of their own, and seq_k is the most keys that a row of the
+  /// table can list. There are no cu_seqlens_k, key ranges, mask or dropout.
   std::optional<Paging> paging;
   /// Set only for a backward pass, or for a paged call, where no sequence's result may then depend on another's.
   bool deterministic = false;
@@ -132,6 +136,10 @@ struct AttentionProblem {
   Strided score_tables;  ///< Optional, and only set by a back end for its own kernels; see variant/tables.h
 
   bool packed() const { return static_cast<bool>(cu_seqlens_q); }
+  Format key_format() const { return paging ? paging->k.integers.value_or(format_of(k.dtype)) : format_of(k.dtype); }
+  Format value_format() const { return paging ? paging->v.integers.value_or(format_of(v.dtype)) : format_of(v.dtype); }
+  /// Then q is to be rotated first, and the output restored last. See integer_rows.h.
+  bool has_integer_cache() const { return is_integer(key_format()); }
   bool has_indices() const {
     return packed() || key_start || key_end || q_offsets || paging || (variant != nullptr && variant->fault);
   }

@@ -15,8 +15,10 @@ constexpr int64_t kMaxCount = (int64_t{1} << 31) - 1;
 
 /// A cache in either layout.
 struct PagedCache {
-  /// [blocks, page, heads, groups, columns in a group]. fp8 has a float8 dtype, never uint8.
+  /// [blocks, page, heads, groups, columns in a group]. fp8 has a float8 dtype, never uint8. An integer cache has one
+  /// group, of a row's bytes.
   TensorView view;
+  Format format = Format::float32;
   float scale = 1;
   std::optional<TensorView> scales;  ///< [heads]; takes the place of `scale`
 
@@ -60,6 +62,11 @@ struct TokenProblem {
     int64_t count = 1;
     for (int axis = 0; axis < token_axes(); ++axis) count *= leader().shape[axis];
     return count;
+  }
+  /// Streams with a cache come last.
+  bool writes_integers() const {
+    const std::optional<PagedCache>& cache = streams.back().cache;
+    return cache && is_integer(cache->format);
   }
   int64_t pairs() const { return tables ? tables->cos.shape[1] : 0; }
   /// How far apart the two elements of a pair lie, or 0 if they are neighbours.

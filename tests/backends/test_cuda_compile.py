@@ -268,6 +268,7 @@ def test_the_loops_are_tight_with_shared_prefixes(architecture, variant, tmp_pat
         (90, "tokens", {"ELEMENT": 2, "WIDTH": 8, "ROTATION": 1, "NORM": 1, "FP8_MANTISSA": 0}),
         (80, "tokens", {"ELEMENT": 1, "WIDTH": 8, "ROTATION": 2, "NORM": 1, "FP8_MANTISSA": 3}),
         (120, "tokens", {"ELEMENT": 0, "WIDTH": 1, "ROTATION": 2, "NORM": 0, "FP8_MANTISSA": 2}),
+        (90, "integer_tokens", {"ELEMENT": 2, "WIDTH": 8, "ROTATION": 0, "KEY_FORMAT": 9, "VALUE_FORMAT": 10}),
         (90, "norm_backward", {"ELEMENT": 2, "WIDTH": 8, "ROTATION": 1}),
         (89, "norm_backward", {"ELEMENT": 0, "WIDTH": 1, "ROTATION": 2}),
         (90, "blocks", {"WIDTH": 16}),

@@ -1,11 +1,12 @@
 """The paged cache: writing it, moving its blocks, and attending over it. The C++ core checks the arguments."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
+from foveal import _core
 from foveal._api.functions import trace
 from foveal._api.libraries import run
-from foveal._api.types import Array, CacheDType, MaskMod, Precision, ScoreMod, Window
+from foveal._api.types import Array, CacheDType, CacheFormat, IntegerFormat, MaskMod, Precision, ScoreMod, Window
 from foveal._operations.attention import PAGED
 from foveal._operations.cache import COPY_BLOCKS, SWAP_BLOCKS, WRITE_FLASH, WRITE_SPLIT
 from foveal._operations.operation import Operation, is_set
@@ -15,6 +16,19 @@ _WRITE_ARGUMENTS = "key", "value", "key_cache", "value_cache", "slot_mapping", "
 
 def _write(operation: Operation, *arguments: Any) -> None:
     run(operation, dict(zip(_WRITE_ARGUMENTS, arguments, strict=True)), arguments[0])
+
+
+@overload
+def cache_row_bytes(dim: int, kv_cache_dtype: CacheFormat) -> int: ...
+@overload
+def cache_row_bytes(dim: int, kv_cache_dtype: tuple[IntegerFormat, IntegerFormat]) -> tuple[int, int]: ...
+def cache_row_bytes(dim: int, kv_cache_dtype: CacheDType) -> Any:
+    """The last axis of a uint8 cache for heads of `dim` columns. A pair of formats gives a pair of sizes."""
+    return _core.cache_row_bytes(dim, kv_cache_dtype)
+
+
+# What torch.compiler.assume_constant_result sets, without importing torch
+cache_row_bytes._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def reshape_and_cache(
@@ -60,7 +74,11 @@ def reshape_and_cache_flash(
     k_scale: float | Array | None = None,
     v_scale: float | Array | None = None,
 ) -> None:
-    """`reshape_and_cache` for caches that are [blocks, page, kv_heads, dim] and [blocks, page, kv_heads, dim_v]."""
+    """`reshape_and_cache` for caches that are [blocks, page, kv_heads, dim] and [blocks, page, kv_heads, dim_v].
+
+    With a kv_cache_dtype of "int8" or "int4", or a pair of those for the keys and the values, the caches are uint8 and
+    their last axis is `cache_row_bytes`. Each row holds its own scales, so k_scale and v_scale have no part.
+    """
     _write(WRITE_FLASH, key, value, key_cache, value_cache, slot_mapping, kv_cache_dtype, k_scale, v_scale)
 
 
@@ -116,7 +134,7 @@ def paged_attention(
 
     Args:
         q: [tokens, heads, dim]. A sequence's queries sit on its last keys.
-        key_cache: In either layout; see `reshape_and_cache` and `reshape_and_cache_flash`, as for the fp8 arguments.
+        key_cache: In either layout; see `reshape_and_cache` and `reshape_and_cache_flash`, as for the formats.
         value_cache: In the same layout. It may be a view of key_cache.
         block_table: [sequences, pages]. Key j of sequence b is in slot j % page of block block_table[b, j // page].
         seq_lens: [sequences]. The keys of each, its queries' own included.

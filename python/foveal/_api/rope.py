@@ -106,7 +106,7 @@ def qk_norm_rope_and_cache(
     v_scale: float | Array | None = None,
     out: Array | None = None,
 ) -> Array:
-    """`qk_norm_rope` of [tokens, heads, dim] arrays, then a write of k and v to caches of either layout, in one launch.
+    """`qk_norm_rope` of [tokens, heads, dim] arrays, then a write of k and v to caches of either layout, in one call.
 
     Returns the new q, and leaves k as it is. There is no gradient.
     """

@@ -93,7 +93,10 @@ def _allocate_paged(adapter: Adapter, call: Call) -> Results:
     if out is None:
         values = call["value_cache"].shape if isinstance(call["value_cache"], adapter.Array) else ()
         is_split = getattr(call["key_cache"], "ndim", 0) == 5  # There the values' columns come before the slots.
-        out = adapter.empty(q, (*q.shape[:-1], *(values[-2:-1] if is_split else values[-1:])))
+        columns = values[-2:-1] if is_split else values[-1:]
+        if "int" in str(dtype := call["kv_cache_dtype"]) and not is_split and columns and q.shape:
+            columns = (_core.flash_dim_v({"kv_cache_dtype": dtype}, int(columns[0]), int(q.shape[-1])),)
+        out = adapter.empty(q, (*q.shape[:-1], *columns))
     return out, adapter.empty_float32(q, lse_shape(q.shape)) if call.get("return_lse") else None
 
 

@@ -22,6 +22,7 @@ NUMBERS_OR_ARRAYS = frozenset({"q_offset", "seed", "k_scale", "v_scale"})
 _TWINS = {f"{name}_tensor": name for name in NUMBERS - {"window"}} | {f"{name}s": name for name in NUMBERS_OR_ARRAYS}
 # What an operator gets for an option that a call leaves out, by the option's name or else by its type.
 _DEFAULTS = {"align": "bottom_right", "precision": "full", "functions": "", "bool": False, "float": 0.0}
+_PAIR = ","  # joins the two words of a pair for kv_cache_dtype
 
 
 def _twins(*names: str) -> str:
@@ -172,6 +173,8 @@ def _argument(operation: str, parameter: _Parameter, call: Call) -> Any:
         return value
     if kind == "Tensor[]" and all(isinstance(item, Tensor) for item in value):
         return list(value)
+    if name == "kv_cache_dtype" and isinstance(value, (tuple, list)) and len(value) == 2:
+        return f"{value[0]}{_PAIR}{value[1]}"
     if kind == "str" and isinstance(value, str):
         return value
     if kind == "bool" and value is not None and not isinstance(value, str):
@@ -204,6 +207,8 @@ def to_call(name: str, arguments: Sequence[Any]) -> Call:
             captured.pop()
     if "to_captured" in call and call["to_captured"] is None:
         del call["to_captured"]
+    if _PAIR in call.get("kv_cache_dtype", ""):
+        call["kv_cache_dtype"] = tuple(call["kv_cache_dtype"].split(_PAIR))
     if "left" in call:
         call["window"] = call.pop("left"), call.pop("right")
     return call

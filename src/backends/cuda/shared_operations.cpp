@@ -17,7 +17,8 @@ class Target final : public gpu::Target {
   std::string_view name() const override { return "cuda"; }
   std::shared_ptr<runtime::Library> compile(gpu::Program program, const runtime::Defines& defines) override {
     static const std::array sources = {embedded_source("tokens.h"), embedded_source("norm_backward.h"),
-                                       embedded_source("blocks.h"), embedded_source("block_states.h")};
+                                       embedded_source("blocks.h"), embedded_source("block_states.h"),
+                                       embedded_source("integer_tokens.h")};
     return call_.compile(sources.at(static_cast<size_t>(program)), defines);
   }
   void* stream() const override { return stream_; }

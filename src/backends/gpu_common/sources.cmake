@@ -1,7 +1,8 @@
 # CUDA and Metal each embed these among their own.
 file(GLOB shared_kernels CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/kernels/*.h)
-list(APPEND shared_kernels ${PROJECT_SOURCE_DIR}/src/problem/constants.h ${PROJECT_SOURCE_DIR}/src/problem/fp8.h
-     ${PROJECT_SOURCE_DIR}/src/variant/constants.h)
+foreach(name problem/constants problem/shared_code problem/fp8 problem/integer_rows problem/integer_codes variant/constants)
+  list(APPEND shared_kernels ${PROJECT_SOURCE_DIR}/src/${name}.h)
+endforeach()
 
 target_sources(foveal PRIVATE
   src/backends/gpu_common/block_states.cpp

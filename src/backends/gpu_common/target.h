@@ -13,7 +13,7 @@
 
 namespace foveal::gpu {
 
-enum class Program : uint8_t { tokens, norm_backward, blocks, block_states };
+enum class Program : uint8_t { tokens, norm_backward, blocks, block_states, integer_tokens };
 
 /// A GPU, for the length of one call.
 class Target {

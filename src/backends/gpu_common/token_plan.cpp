@@ -16,7 +16,8 @@ bool allows_width(const TokenProblem& problem, int width) {
   if (problem.tables && !(moves(problem.tables->cos) && moves(problem.tables->sin))) return false;
   return std::all_of(problem.streams.begin(), problem.streams.end(), [&](const HeadStream& stream) {
     return moves(stream.from) && moves(stream.to) && moves(stream.weight) && moves(stream.upstream) &&
-           problem.span(stream) % width == 0 && (!stream.cache || stream.cache->view.shape[4] % width == 0);
+           problem.span(stream) % width == 0 &&
+           (!stream.cache || is_integer(stream.cache->format) || stream.cache->view.shape[4] % width == 0);
   });
 }
 
@@ -41,15 +42,15 @@ TokenPlan plan_tokens(const TokenProblem& problem, bool backward) {
   plan.width = kWidestVector / size_of(problem.leader().dtype);
   while (!allows_width(problem, plan.width)) plan.width /= 2;
 
+  const bool integers = problem.writes_integers();
   bool norm = false, rotates = false;
   int mantissa = 0;
   int64_t units = 1;
   for (const HeadStream& stream : problem.streams) {
-    units = std::max(units, ceil_div(stream.dim(), 2 * plan.width));
+    units = std::max(units, ceil_div<int64_t>(stream.dim(), integers ? int{kGroupColumns} : 2 * plan.width));
     norm |= stream.weight.has_value();
     rotates |= stream.rotates;
-    if (stream.cache && is_float8(stream.cache->view.dtype))
-      mantissa = stream.cache->view.dtype == DType::float8_e4m3 ? 3 : 2;
+    if (stream.cache && is_fp8(stream.cache->format)) mantissa = stream.cache->format == Format::fp8_e4m3 ? 3 : 2;
   }
   plan.lane_shift = std::bit_width(static_cast<unsigned>(std::min<int64_t>(units, abi::kSimdLanes) - 1));
   plan.rounds = static_cast<int>(ceil_div(units, abi::kSimdLanes));
@@ -58,7 +59,7 @@ TokenPlan plan_tokens(const TokenProblem& problem, bool backward) {
   // GPU.
   constexpr int kMostHeads = 16;
   constexpr int64_t kLeastLanes = 1 << 15;
-  const int most = norm && plan.rounds > 1 && !backward ? 1 : kMostHeads;
+  const int most = integers || (norm && plan.rounds > 1 && !backward) ? 1 : kMostHeads;
   while (plan.heads_per_task < most &&
          (problem.tokens() * count_tasks(problem, 2 * plan.heads_per_task)) << plan.lane_shift >= kLeastLanes) {
     plan.heads_per_task *= 2;
@@ -69,6 +70,11 @@ TokenPlan plan_tokens(const TokenProblem& problem, bool backward) {
   plan.defines.add("ELEMENT", static_cast<int>(problem.leader().dtype))
       .add("WIDTH", plan.width)
       .add("ROTATION", rotates ? rotation : abi::kNoRotation);
+  if (integers) {
+    const auto format = [](const HeadStream& stream) { return static_cast<int>(stream.cache.value().format); };
+    plan.defines.add("KEY_FORMAT", format(problem.streams.front())).add("VALUE_FORMAT", format(problem.streams.back()));
+    return plan;
+  }
   if (!backward) plan.defines.add("NORM", norm).add("FP8_MANTISSA", mantissa);
   return plan;
 }

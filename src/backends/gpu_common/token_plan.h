@@ -13,6 +13,7 @@ struct TokenPlan {
   int64_t tasks = 0;
 };
 
+/// A problem that writes integers has only those streams, and gets a plan for kernels/integer_tokens.h.
 TokenPlan plan_tokens(const TokenProblem& problem, bool backward);
 
 /// Whether the view's rows can be moved in aligned vectors of `width` elements.

@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/numbers.h"
 #include "base/text.h"
+#include "problem/overlap.h"
 
 namespace foveal::gpu {
 namespace {
@@ -52,8 +53,12 @@ class TokenLaunch {
   }
 
   /// Binds four buffers for each of the kernel's `declared` streams: input, output, weight, and cache scales or
-  /// upstream gradient.
-  void add_streams(size_t declared) {
+  /// upstream gradient. An input or output whose `data` is null stands for `scratch`.
+  void add_streams(size_t declared, const Argument& scratch = {}) {
+    const auto bind = [&](const std::optional<TensorView>& view, abi::View& layout, bool written) {
+      const Argument argument = target_.bind(view, layout, written);
+      return view && view->data == nullptr ? scratch : argument;
+    };
     uint32_t first_task = 0;
     for (size_t i = 0; i < problem_.streams.size(); ++i) {
       const HeadStream& stream = problem_.streams[i];
@@ -66,9 +71,9 @@ class TokenLaunch {
                 .scale_argument = i > 0 && problem_.streams[i - 1].cache ? abi::kVScale : abi::kKScale,
                 .inverse_dim = 1.0F / static_cast<float>(stream.dim())};
       first_task += ceil_div(layout.heads, plan.heads_per_task);
-      arguments.push_back(target_.bind(stream.from, layout.from));
+      arguments.push_back(bind(stream.from, layout.from, /*written=*/false));
       arguments.push_back(stream.cache ? bind_cache(*stream.cache, layout)
-                                       : target_.bind(stream.to, layout.to, /*written=*/true));
+                                       : bind(stream.to, layout.to, /*written=*/true));
       arguments.push_back(target_.bind(stream.weight, layout.weight));
       arguments.push_back(stream.cache ? target_.bind(stream.cache->scales, layout.scales)
                                        : target_.bind(stream.upstream, layout.upstream));
@@ -134,15 +139,39 @@ void sum_weight_gradient(const TokenLaunch& launch, size_t stream, const TensorV
                 std::array{Argument::of(params), partial, result});
 }
 
-}  // namespace
-
-void rewrite_tokens(const TokenProblem& problem, Target& target) {
+/// One launch, for a problem whose streams all go to integer caches, or none.
+void launch_tokens(const TokenProblem& problem, Target& target, const Argument& scratch = {}) {
+  const bool integers = problem.writes_integers();
   TokenLaunch launch(problem, target, /*backward=*/false);
   launch.params.slot_count = problem.slots ? static_cast<uint32_t>(problem.slots->shape[0]) : 0;
   launch.params.slot_limit = static_cast<uint32_t>(problem.slot_limit);
   launch.arguments.push_back(target.bind(problem.slots, launch.params.slots));
-  launch.add_streams(abi::kStreams);
-  launch.run(target.compile(Program::tokens, launch.plan.defines)->kernel("rewrite_tokens"));
+  launch.add_streams(integers ? 2 : int{abi::kStreams}, scratch);
+  const auto library = target.compile(integers ? Program::integer_tokens : Program::tokens, launch.plan.defines);
+  launch.run(library->kernel(integers ? "encode_tokens" : "rewrite_tokens"));
+}
+
+/// The norm and the rotary embedding divide a head among lanes otherwise than the integer formats do. So the fused call
+/// first leaves its new keys in scratch memory.
+void rewrite_and_encode(const TokenProblem& problem, Target& target) {
+  TokenProblem rewriting = problem, encoding = problem;
+  rewriting.streams.pop_back();
+  std::erase_if(encoding.streams, [](const HeadStream& stream) { return !stream.cache; });
+  HeadStream& keys = rewriting.streams.back();
+  const TensorView staged(nullptr, keys.from.dtype, std::span(keys.from.shape).first(keys.from.rank), {},
+                          keys.from.device);
+  encoding.streams.front() = {.from = staged, .cache = std::exchange(keys.cache, std::nullopt)};
+  keys.to = staged;
+  const Argument scratch = target.scratch(count_of(staged) * size_of(staged.dtype));
+  launch_tokens(rewriting, target, scratch);
+  launch_tokens(encoding, target, scratch);
+}
+
+}  // namespace
+
+void rewrite_tokens(const TokenProblem& problem, Target& target) {
+  if (problem.writes_integers() && problem.tables) return rewrite_and_encode(problem, target);
+  launch_tokens(problem, target);
 }
 
 void norm_backward(const NormBackwardProblem& problem, Target& target) {

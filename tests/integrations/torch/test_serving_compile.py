@@ -111,3 +111,17 @@ def test_opcheck():
             torch.Tensor, lambda x, wanted=differentiable: x.detach().requires_grad_(wanted and x.ndim == 4), arguments
         )
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+def serve_integers(q, k, v, slots):
+    formats = "int8", "int4"
+    sizes = foveal.cache_row_bytes(k.shape[-1], formats[0]), foveal.cache_row_bytes(v.shape[-1], formats[1])
+    caches = [torch.zeros(1, 8, 2, size, dtype=torch.uint8) for size in sizes]
+    foveal.reshape_and_cache_flash(k, v, *caches, slots, formats)
+    return caches
+
+
+def test_a_pair_of_integer_formats_is_traced():
+    inputs = torch.randn(1, 4, 80), torch.randn(5, 2, 80), torch.randn(5, 2, 32), torch.arange(5)
+    compiled = torch.compile(serve_integers, fullgraph=True, backend="aot_eager")
+    assert_identical(compiled(*inputs), serve_integers(*inputs))

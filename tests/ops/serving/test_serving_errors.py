@@ -65,7 +65,7 @@ CACHES = [
     ),
     (fp8_caches(torch.float16), "key_cache must be float32 like the keys, or float8 or uint8, but is float16"),
     (fp8_caches(torch.float8_e4m3fnuz), "key_cache is float8, but"),
-    ({"kv_cache_dtype": "int8"}, "kv_cache_dtype must be 'auto', 'fp8', 'fp8_e4m3' or 'fp8_e5m2', but is 'int8'"),
+    ({"kv_cache_dtype": "int2"}, "must be 'auto', 'fp8', 'fp8_e4m3', 'fp8_e5m2', 'int8' or 'int4', but is 'int2'"),
     ({"kv_cache_dtype": "fp8"}, "key_cache must be float8_e4m3 or uint8 to suit kv_cache_dtype, but is float32"),
     (fp8_caches(E5M2) | {"kv_cache_dtype": "fp8"}, "or uint8 to suit kv_cache_dtype, but is float8_e5m2"),
     (fp8_caches() | {"k_scale": 0}, "k_scale must be positive and finite in float32, but is 0"),

@@ -7,6 +7,7 @@
 #include "backends/cpu/isa/isa.h"
 #include "backends/cpu/threads/parallel.h"
 #include "backends/cpu/tokens/heads.h"
+#include "backends/cpu/tokens/integer_rows.h"
 #include "base/log.h"
 #include "base/numbers.h"
 #include "problem/fp8.h"
@@ -103,9 +104,15 @@ class TokenWorker {
     const int64_t start = slot / cache.page() * view.strides[0] + slot % cache.page() * view.strides[1];
     for (int index = 0; index < run.count; ++index) {
       Rows source = run.head(index);
-      if (view.dtype == DType::float8_e4m3) source = encode<3>(source, scale_of(cache, first + index));
-      if (view.dtype == DType::float8_e5m2) source = encode<2>(source, scale_of(cache, first + index));
-      copy_to_cache(source, view, start + (first + index) * view.strides[2]);
+      const int64_t offset = start + (first + index) * view.strides[2];
+      if (is_integer(cache.format)) {
+        heads_.read(source, rows_);
+        encode_row(cache.format, rows_, source.columns, static_cast<uint8_t*>(view.data) + offset);
+        continue;
+      }
+      if (cache.format == Format::fp8_e4m3) source = encode<3>(source, scale_of(cache, first + index));
+      if (cache.format == Format::fp8_e5m2) source = encode<2>(source, scale_of(cache, first + index));
+      copy_to_cache(source, view, offset);
     }
   }
 

@@ -6,8 +6,8 @@
 // Macros, beside those of head_units.h:
 //   NORM          whether any stream has a weight
 //   FP8_MANTISSA  the mantissa bits of an fp8 cache, or 0 for any other
-#include "head_units.h"
-// After head_units.h, since it needs the dialect.
+#include "slots.h"
+// After slots.h, since it needs the dialect.
 #include "problem/fp8.h"
 
 FV_CONSTANT int kStoredSize = FP8_MANTISSA == 0 ? kSize : 1;
@@ -35,21 +35,6 @@ FV_INLINE void store_in_cache(FV_DEVICE uchar* at, FV_PARAMS(View) cache, Raw ra
   FV_UNROLL
   for (int i = 0; i < WIDTH; ++i)
     store_raw<kStoredSize>(at + i * cache.column_stride, Raw{{element_of<kStoredSize>(raw, i)}});
-}
-
-// The token's slot, or -1 for none, or -2 if it is out of range, which one lane then reports.
-FV_INLINE int find_slot(FV_PARAMS(TokenParams) p, const FV_DEVICE uchar* slots, uint32_t token, LaneWork lane,
-                        FV_FAULT fault) {
-  if (token >= p.slot_count) return -1;
-  const int64_t slot = read_index(slots + p.slots.origin + int64_t(token) * p.slots.column_stride, p.slots.dtype);
-  if (slot < int64_t(p.slot_limit)) return slot < 0 ? -1 : int(slot);
-  if (lane.task == 0 && lane.unit == 0) report_fault(fault, p.fault_tag, kSlotMapping, token, slot);
-  return -2;
-}
-
-FV_INLINE int64_t slot_offset(FV_PARAMS(TokenParams) p, FV_PARAMS(View) cache, uint32_t slot) {
-  return cache.origin + int64_t(slot / p.page) * cache.token_strides[0] +
-         int64_t(slot % p.page) * cache.token_strides[1];
 }
 
 FV_INLINE float scale_of(FV_PARAMS(Stream) stream, const FV_DEVICE uchar* scales, int head) {

@@ -22,7 +22,7 @@ class Target final : public gpu::Target {
 
   std::string_view name() const override { return "metal"; }
   std::shared_ptr<runtime::Library> compile(gpu::Program program, const runtime::Defines& defines) override {
-    constexpr std::array kPrograms = {"tokens.h", "norm_backward.h", "blocks.h", "block_states.h"};
+    constexpr std::array kPrograms = {"tokens.h", "norm_backward.h", "blocks.h", "block_states.h", "integer_tokens.h"};
     return state_->device().compile(source_of(kPrograms.at(static_cast<size_t>(program))), defines);
   }
   void* stream() const override { return nullptr; }
