@@ -9,7 +9,7 @@ import torch
 
 import foveal
 from harness.accuracy import assert_identical, check_attention
-from harness.backends import on_gpu
+from harness.backends import SIMULATOR, on_gpu
 from harness.gradients import check_gradients
 from harness.parameters import dtypes
 from harness.scripts import run_script
@@ -31,9 +31,10 @@ def test_calls_from_several_threads(backend, length):
     problems = [
         backend.qkv(dtype, batch=1, seq_q=length, seq_k=length) for dtype in [torch.bfloat16, torch.float32] * 2
     ]
+    calls = range(10 if backend is SIMULATOR else 100)  # Its calls are long enough to overlap anyway.
     # The threads make the first calls, so that on a GPU they also race to load the kernels.
     with ThreadPoolExecutor(len(problems)) as pool:
-        results = list(pool.map(lambda inputs: torch.stack([foveal.attention(*inputs) for _ in range(100)]), problems))
+        results = list(pool.map(lambda inputs: torch.stack([foveal.attention(*inputs) for _ in calls]), problems))
     for inputs, outs in zip(problems, results, strict=True):
         assert_identical(outs, foveal.attention(*inputs).expand_as(outs))
 

@@ -6,6 +6,7 @@ import sys
 import textwrap
 
 from harness import ROOT
+from harness.ranks import LOOPBACK
 
 
 def _run(arguments, environment):
@@ -28,4 +29,4 @@ def torchrun(script, ranks):
     """Returns what the ranks printed. They meet on this machine's loopback interface."""
     __tracebackhide__ = True
     launch = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"
-    return _run([*launch, script], {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}).stdout
+    return _run([*launch, script], LOOPBACK).stdout

@@ -1,8 +1,5 @@
 """DTensors and the results of functional collectives. test_distributed.py runs this on four ranks."""
 
-import datetime
-import warnings
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -135,13 +132,9 @@ CASES = [
     results_of_collectives,
 ]
 
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=3))
+
+def run_cases():
     grid = init_device_mesh("cpu", (2, 2))
     for case in CASES:
         case(grid)
         dist.barrier()
-        if dist.get_rank() == 0:
-            print(case.__name__, flush=True)
-    dist.destroy_process_group()

@@ -1,7 +1,4 @@
-"""What each rank runs under torchrun for test_distributed.py. Each has the whole problem, and passes its shard."""
-
-import datetime
-import warnings
+"""What each rank runs for test_distributed.py. Each has the whole problem, and passes its shard."""
 
 import pytest
 import torch
@@ -184,13 +181,9 @@ CASES = [
     one_ranks_fault_raises_on_all,
 ]
 
-if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    dist.init_process_group("gloo", timeout=datetime.timedelta(minutes=3))
+
+def run_cases():
     for case in CASES:
         for layout in "contiguous", "zigzag":
             case(dist.get_world_size(), layout)
         dist.barrier()
-        if dist.get_rank() == 0:
-            print(case.__name__, flush=True)
-    dist.destroy_process_group()

@@ -6,16 +6,16 @@ import ring_cases
 import torch
 
 import foveal
-from harness.scripts import torchrun
+from harness.ranks import on_ranks
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_under_torchrun(ranks):
-    assert torchrun(ring_cases.__file__, ranks).split() == [case.__name__ for case in ring_cases.CASES]
+def test_ring_attention(ranks, tmp_path):
+    on_ranks(ring_cases.run_cases, ranks, tmp_path)
 
 
-def test_dtensors():
-    assert torchrun(dtensor_cases.__file__, 4).split() == [case.__name__ for case in dtensor_cases.CASES]
+def test_dtensors(tmp_path):
+    on_ranks(dtensor_cases.run_cases, 4, tmp_path)
 
 
 def test_errors_that_need_no_other_rank():

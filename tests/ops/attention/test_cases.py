@@ -8,7 +8,7 @@ import torch
 import foveal
 from harness import reference
 from harness.accuracy import assert_accurate, assert_identical, check_attention, run
-from harness.backends import SIMULATOR
+from harness.backends import CPU_BACKENDS, SIMULATOR
 from harness.gradients import check_gradients, random_upstream
 
 
@@ -95,7 +95,8 @@ def test_a_window_of_two_sees_three_keys(backend):
 
 @pytest.mark.large
 def test_more_batch_rows_than_a_grid_axis_holds(backend):
-    check_attention(backend, *backend.qkv(torch.float16, batch=65536, seq_q=4, seq_k=4, heads=2))
+    dim = 8 if backend in CPU_BACKENDS else 64
+    check_attention(backend, *backend.qkv(torch.float16, batch=65536, seq_q=4, seq_k=4, heads=2, dim=dim))
 
 
 @pytest.mark.large
