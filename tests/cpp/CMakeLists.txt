@@ -37,10 +37,12 @@ add_dependencies(foveal_tests old_nvrtc)
 set_property(SOURCE cuda/runtime_test.cpp PROPERTY COMPILE_DEFINITIONS FOVEAL_OLD_NVRTC="$<TARGET_FILE:old_nvrtc>")
 
 include(GoogleTest)
-if(CMAKE_CROSSCOMPILING)
-  # An emulator is slow to start a process for each test, and the portable kernels have been tested natively.
+if(CMAKE_CROSSCOMPILING OR FOVEAL_SANITIZE)
+  # A process for each test would be slow to start. The portable kernels are tested natively, and shorter counts of the
+  # Metal kernels' work run the same code.
+  set(left_out $<IF:$<BOOL:${CMAKE_CROSSCOMPILING}>,*/portable_*,MetalCounts.*AtLength1024>)
   foreach(shard RANGE 3)
-    add_test(NAME Shard${shard} COMMAND foveal_tests --gtest_filter=-*/portable_* --gtest_brief=1)
+    add_test(NAME Shard${shard} COMMAND foveal_tests --gtest_filter=-${left_out} --gtest_brief=1)
     set_tests_properties(Shard${shard} PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard}")
   endforeach()
 else()

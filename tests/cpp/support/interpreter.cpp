@@ -130,7 +130,9 @@ Number evaluate(const Variant& variant, const Node& node, const Number* x, Type 
 }  // namespace
 
 std::vector<Number> interpret(const Variant& variant, const Function& function, const Position& at) {
-  std::vector<Number> values, results;
+  // This runs for every score, and allocating is slow under the sanitizers.
+  thread_local std::vector<Number> values;
+  values.clear();
   for (const Node& node : function.nodes) {
     Number operands[kMaxOperands];
     for (int i = 0; i < node.operand_count; ++i) operands[i] = values[node.operands[i]];
@@ -138,6 +140,8 @@ std::vector<Number> interpret(const Variant& variant, const Function& function, 
     if (node.type == Type::int32) value.integer = static_cast<int32_t>(value.integer);
     values.push_back(value);
   }
+  std::vector<Number> results;
+  results.reserve(function.results.size());
   for (const int32_t id : function.results) results.push_back(values[id]);
   return results;
 }

@@ -37,6 +37,7 @@ Sum dot(const Vector& a, const Vector& b, double error) {
 Sums score_gradients(const Softmax& softmax, const OutputGradients& upstream, const Row& row, double error) {
   const Vector grad_out = load_row(upstream.out, row);
   Sums gradients;
+  gradients.reserve(softmax.terms.size());
   Sum delta;
   if (upstream.lse) delta.add({1, square(error)}, -load(*upstream.lse, {row.batch, row.head, row.query}));
   for (const Term& term : softmax.terms) {

@@ -125,6 +125,7 @@ Softmax Head::softmax(const Row& row) const {
   const int64_t own_key = position(call, row);
   const double scale = options.scale.value_or(1 / std::sqrt(query.size()));
   std::vector<Term> terms;
+  terms.reserve(keys.size() + 1);
   for (int64_t j = 0; j < std::ssize(keys); ++j) {
     if (!in_reach(options, row, j, j - own_key)) continue;
     double score = scale * std::inner_product(query.begin(), query.end(), keys[j].begin(), 0.0), slope = scale;
