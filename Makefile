@@ -3,6 +3,8 @@
 PYTHON ?= python3
 # With VENV empty, PYTHON is used as it is and no Python package is installed.
 VENV ?= .venv
+# If this is not empty, the checks compile files in groups. That is quicker for a first build, and slower after an edit.
+UNITY ?=
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # Other versions format and warn differently.
 CLANG_FORMAT ?= clang-format-14
@@ -21,7 +23,14 @@ endif
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX ?= $(CURDIR)/build/bytecode
 with_python = -DFOVEAL_PYTHON=ON -DPython_EXECUTABLE=$$(command -v $(python))
-precompiled := -DFOVEAL_PRECOMPILE_HEADERS=ON
+ifeq ($(UNITY),)
+  native := -DFOVEAL_PRECOMPILE_HEADERS=ON
+else
+  groups := $(CURDIR)/build/unity-groups
+  # One build must take each of the library's files on its own, or a missing #include would go unseen.
+  native := -DFOVEAL_PRECOMPILE_HEADERS=tests
+endif
+quickly := -DFOVEAL_PRECOMPILE_HEADERS=ON -DFOVEAL_UNITY_GROUPS=$(groups)
 in_place := PYTHONPATH=$(CURDIR)/python $(python)
 # Tests share the cores, so idle OpenMP threads must not spin.
 sharing := OMP_WAIT_POLICY=passive
@@ -34,11 +43,12 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 .PHONY: build build-tests test test-cpp test-sanitize test-neon test-python test-package lint format demo bench clean
 .PHONY: environment test-environment test-compile lint-python lint-cpp check-macos finetune engine sweep-transformers
+.PHONY: unity-groups build-sanitize build-neon build-macos
 .NOTPARALLEL:
 .SECONDARY:
 
 build: environment
-	cmake -S . -B build/native $(precompiled) $(with_python)
+	cmake -S . -B build/native $(native) $(with_python)
 	cmake --build build/native --target _core
 
 environment: $(call environment,build)
@@ -85,20 +95,37 @@ build-tests: build
 test-cpp: build-tests
 	$(ctest) build/native
 
-test-sanitize: $(call environment,build)
+# Tools cannot read another compiler's precompiled headers, so they get a configuration without, which is not built.
+list_compilations = cmake -S . -B build/lint $(with_python) -DFOVEAL_TESTS=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+
+unity-groups: $(groups)
+
+ifneq ($(UNITY),)
+$(groups): $(cpp_files) | environment
+	@scripts/require git gtest
+	$(list_compilations)
+	$(python) scripts/unity_groups.py build/lint $(JOBS) >$@.new
+	mv $@.new $@
+endif
+
+build-sanitize: $(call environment,build) $(groups)
 	@scripts/require build gtest simulator
-	cmake -S . -B build/sanitize $(precompiled) -DFOVEAL_TESTS=ON -DFOVEAL_SANITIZE=ON \
-	  -DCMAKE_CXX_FLAGS_RELEASE='-O1 -g1'
+	cmake -S . -B build/sanitize $(quickly) -DFOVEAL_TESTS=ON -DFOVEAL_SANITIZE=ON -DCMAKE_CXX_FLAGS_RELEASE='-Og -g1'
 	cmake --build build/sanitize
+
+test-sanitize: build-sanitize
 	$(ctest) build/sanitize
 
-test-neon: $(call environment,build)
 ifeq ($(shell uname -sm),Linux x86_64)
+build-neon: $(call environment,build) $(groups)
 	@scripts/require neon
-	cmake -S . -B build/aarch64 $(precompiled) -DFOVEAL_TESTS=ON --toolchain $(CURDIR)/cmake/aarch64-linux-gnu.cmake
+	cmake -S . -B build/aarch64 $(quickly) -DFOVEAL_TESTS=ON --toolchain $(CURDIR)/cmake/aarch64-linux-gnu.cmake
 	cmake --build build/aarch64
+
+test-neon: build-neon
 	$(ctest) build/aarch64
 else
+build-neon test-neon:
 	@echo "Skipped: NEON is emulated only on x86-64 Linux. On Arm, test-cpp runs it."
 endif
 
@@ -118,8 +145,8 @@ test-compile: build test-environment
 	$(pytest) $(compile_only) $(ARGS)
 
 # These two builds show that the packages are whole, which they do unoptimised too.
-test-package: export CMAKE_ARGS := $(precompiled) -DCMAKE_CXX_FLAGS_RELEASE=-O0
-test-package: build $(call environment,test)
+test-package: export CMAKE_ARGS := $(quickly) -DCMAKE_CXX_FLAGS_RELEASE=-O0
+test-package: build $(call environment,test) $(groups)
 	tests/package/check-cmake build/native
 ifeq ($(VENV),)
 	@echo "Skipped: installing the Python package needs a package index, and VENV is empty."
@@ -127,11 +154,13 @@ else
 	tests/package/check-python $(python)
 endif
 
-# Not part of CI: zig first builds its own libc++, which takes minutes.
-check-macos: $(call environment,build) $(call environment,cross)
+build-macos: $(call environment,build) $(call environment,cross) $(groups)
 	cmake -S . -B build/macos --toolchain $(CURDIR)/cmake/arm64-macos-zig.cmake '-DZIG=$(python);-m;ziglang' \
-	  -DCMAKE_CXX_FLAGS_RELEASE=-O0
+	  -DFOVEAL_UNITY_GROUPS=$(groups) -DCMAKE_CXX_FLAGS_RELEASE='-O0 -g0 -fno-sanitize=undefined'
 	cmake --build build/macos
+
+# Not part of CI: zig first builds its own libc++, which takes minutes.
+check-macos: build-macos
 	$(python) -m ziglang c++ -target aarch64-macos.14.0 -std=c++20 -Iinclude examples/cpp/causal_attention.cpp \
 	  build/macos/libfoveal.a -o build/macos/causal_attention
 
@@ -142,15 +171,14 @@ lint-python: $(call environment,test) $(call environment,lint)
 	$(python) -m ruff format --check
 	$(python) -m mypy
 
-# clang-tidy cannot read another compiler's precompiled headers, so it gets a configuration without, which is not built.
-lint-cpp: environment
-	@scripts/require gtest lint
+lint-cpp: environment $(groups)
+	@scripts/require git gtest lint
 	@echo $(CLANG_FORMAT); $(CLANG_FORMAT) --dry-run --Werror $(cpp_files)
-	cmake -S . -B build/lint $(with_python) -DFOVEAL_TESTS=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
-	scripts/tidy build/lint $(JOBS)
+	$(list_compilations)
+	$(python) scripts/tidy.py build/lint $(JOBS) $(groups)
 
 format: $(call environment,lint)
-	@scripts/require lint
+	@scripts/require git lint
 	$(python) -m ruff check --select I --fix
 	$(python) -m ruff format
 	@$(CLANG_FORMAT) -i $(cpp_files)

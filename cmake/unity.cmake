@@ -1,0 +1,18 @@
+# Compiles as one file the sources on each line of FOVEAL_UNITY_GROUPS, which scripts/unity_groups.py writes.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${FOVEAL_UNITY_GROUPS})
+file(STRINGS ${FOVEAL_UNITY_GROUPS} groups)
+foreach(target foveal _core foveal_tests metal_host_tests)
+  if(NOT TARGET ${target})
+    continue()
+  endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  # GCC takes an included source file for a header, which should have no anonymous namespace.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  foreach(group IN LISTS groups)
+    separate_arguments(group)
+    list(GET group 0 first)
+    string(MAKE_C_IDENTIFIER ${first} name)
+    list(TRANSFORM group PREPEND ${PROJECT_SOURCE_DIR}/)
+    set_source_files_properties(${group} TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP ${name})
+  endforeach()
+endforeach()
