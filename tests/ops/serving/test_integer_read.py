@@ -15,7 +15,6 @@ from harness.parameters import dtypes, with_dtypes
 UNREAD = [
     "cpu",
     # and
-    "metal",
     # and
     "cuda",
 ]
