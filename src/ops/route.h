@@ -27,7 +27,7 @@ class Route {
     if (checks_only_) return true;
     if (on_cpu_) return false;
     // Metal
-    if (metal_ != nullptr) return true;
+    if (metal_ != nullptr) return false;
     // CUDA
     return false;
   }

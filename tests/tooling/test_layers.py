@@ -30,7 +30,7 @@ IMPORTS = [
     {"_torch"},
     {"_api"},
     {"_dropins"},
-    {"_patch", "distributed", "flash_attn", "torch_ops", "transformers"},
+    {"_patch", "_vllm", "distributed", "flash_attn", "torch_ops", "transformers"},
     {"__init__"},
     {"check"},
 ]

@@ -15,6 +15,7 @@ from harness.parameters import dtypes, with_dtypes
 UNREAD = [
     "cpu",
     # and
+    "metal",
     # and
     "cuda",
 ]
