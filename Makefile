@@ -43,7 +43,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 .PHONY: build build-tests test test-cpp test-sanitize test-neon test-python test-package lint format demo bench clean
 .PHONY: environment test-environment test-compile lint-python lint-cpp check-macos finetune engine sweep-transformers
-.PHONY: unity-groups build-sanitize build-neon build-macos
+.PHONY: test-vllm unity-groups build-sanitize build-neon build-macos
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -143,6 +143,16 @@ test-python: build test-environment
 
 test-compile: build test-environment
 	$(pytest) $(compile_only) $(ARGS)
+
+# vLLM asks for one release of torch and gigabytes of kernels, so it goes beside the environment, without those.
+build/vllm: tests/harness/vllm/requirements.txt $(call environment,build)
+	rm -rf $@ $@.new
+	$(python) -m pip install --quiet --no-deps --no-compile --target $@.new --requirement $<
+	mv $@.new $@
+
+# The tests share one import of vLLM, so they run in one process.
+test-vllm: build test-environment $(if $(VENV),build/vllm)
+	$(sharing) PYTHONPATH=$(CURDIR)/python:$(CURDIR)/build/vllm $(python) -m pytest -q tests/integrations/vllm $(ARGS)
 
 # These two builds show that the packages are whole, which they do unoptimised too.
 test-package: export CMAKE_ARGS := $(quickly) -DCMAKE_CXX_FLAGS_RELEASE=-O0

@@ -29,6 +29,7 @@ from bench import (
     startup,
     timing,
     tokens,
+    vllm_jobs,
 )
 from bench.outcome import Outcome, say
 from bench.suites import SUITES
@@ -50,11 +51,12 @@ _MEASUREMENTS: dict[str, Callable[[str], Outcome | list[Outcome]]] = {
     "serving": serving.run,
     "startup": startup.run,
     "tokens": tokens.run,
+    "vllm": vllm_jobs.run,
 }
 _HOPPER_ONLY = "hopper", "hopper-backward"
 _CPU_ONLY = "cpu", "cpu-backward", "onnx"
 _SUSTAINED = *_HOPPER_ONLY, "general", "general-backward", "vit", "float32"
-_GPU_ONLY = *_SUSTAINED, "deterministic", "flex", "startup", "wide"
+_GPU_ONLY = *_SUSTAINED, "deterministic", "flex", "startup", "vllm", "wide"
 # The suites that the README and the performance page quote.
 _FUNCTIONS = "functions", "functions-backward", "functions-overhead", "block-sparse", "documents"
 _HEADLINE = *_SUSTAINED, *_CPU_ONLY, *_FUNCTIONS, "peaked", "flex", "paged", "serving", "overhead", "model", "patch"
@@ -64,6 +66,8 @@ def _default_suites(device: str) -> list[str]:
     unfit = set(_GPU_ONLY if device == "cpu" else _CPU_ONLY)
     if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         unfit.update(_HOPPER_ONLY)
+    if not vllm_jobs.installed():
+        unfit.add("vllm")
     return [name for name in (*SUITES, *_MEASUREMENTS) if name not in unfit]
 
 
