@@ -59,7 +59,8 @@ _SUSTAINED = *_HOPPER_ONLY, "general", "general-backward", "vit", "float32"
 _GPU_ONLY = *_SUSTAINED, "deterministic", "flex", "startup", "vllm", "wide"
 # The suites that the README and the performance page quote.
 _FUNCTIONS = "functions", "functions-backward", "functions-overhead", "block-sparse", "documents"
-_HEADLINE = *_SUSTAINED, *_CPU_ONLY, *_FUNCTIONS, "peaked", "flex", "paged", "serving", "overhead", "model", "patch"
+_JOBS = "model", "patch", "vllm"
+_HEADLINE = *_SUSTAINED, *_CPU_ONLY, *_FUNCTIONS, "peaked", "flex", "paged", "serving", "overhead", *_JOBS
 
 
 def _default_suites(device: str) -> list[str]:

@@ -63,7 +63,14 @@ def _serving(work: str, peer: str, only: str) -> Recorded:
     return Recorded(work, peer, "h100", "serving", only)
 
 
+def _vllm(work: str, job: str) -> Recorded:
+    return Recorded(work, "vLLM's default, FlashAttention 3", "h100", "vLLM .*", f"^{job}:")
+
+
 _README: list[Recorded | Fastest] = [
+    _vllm("H100, vLLM serving an 8B Llama: 128 requests after one long prompt", "shared"),
+    _vllm("The same: prompts of 64k tokens", "long"),
+    _vllm("The same: 128 chats", "chat"),
     Fastest("H100, bfloat16, forward", "forward"),
     Fastest("H100, bfloat16, backward", "backward"),
     Recorded("H100, bfloat16, both passes", "torch SDPA with cuDNN", "h100", "hopper( backward)?, burst"),
@@ -84,6 +91,12 @@ _README: list[Recorded | Fastest] = [
     Recorded("CPU with AMX, bfloat16, both passes", "torch SDPA", "amx", "cpu bfloat16( backward)?"),
     Recorded("CPU with AVX-512, a whole 135M Llama, training", "torch SDPA", "epyc", _LLAMA, "training"),
     Recorded("CPU with AVX-512, a whole 135M Llama, decoding", "torch SDPA", "epyc", _LLAMA, "decoding"),
+]
+
+_VLLM = [
+    _vllm("128 requests: 16,384 shared tokens and 64 of their own in, 128 out", "shared"),
+    _vllm("2 requests: 65,536 tokens in, 64 out", "long"),
+    _vllm("128 requests: 1,024 tokens in, 128 out", "chat"),
 ]
 
 _FASTEST: list[Recorded | Fastest] = [
@@ -163,6 +176,7 @@ _BRIEF, _FULL = ("Work", "Peer", "Ratio"), ("Work", "foveal", "Peer", "Ratio", "
 # By the name in a page's mark: the columns and the rows.
 TABLES: dict[str, tuple[Sequence[str], Sequence[Recorded | Fastest]]] = {
     "readme": (_BRIEF, _README),
+    "vllm": (("Work", "foveal", "Peer", "Ratio"), _VLLM),
     "fastest": (_BRIEF, _FASTEST),
     "h100": (_FULL, _H100),
     "peaked": (_FULL, _PEAKED),
