@@ -29,6 +29,8 @@ void run(const Operation& operation) {
 
 void bind_attention(nb::module_& module);
 void bind_block_states(nb::module_& module);
+void bind_intercept(nb::module_& module);
 void bind_serving(nb::module_& module);
+void bind_small_sdpa(nb::module_& module);
 
 }  // namespace foveal::python

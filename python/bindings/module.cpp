@@ -37,6 +37,8 @@ NB_MODULE(_core, module) {
   using namespace foveal;
   cuda::set_package_folders(python::module_folders());
   python::bind_attention(module);
+  python::bind_small_sdpa(module);
+  python::bind_intercept(module);
   module.def("classify_tensors", python::classify_tensors);
   module.def("missing_memory", [](nb::handle tensor) { return python::missing_memory(tensor); });
   module.def("is_readable", python::is_readable);

@@ -51,6 +51,17 @@ bool is_mask_for(const View& mask, const std::array<int64_t, 4>& scores) {
                     [](int64_t size, int64_t full) { return size == 1 || size == full; });
 }
 
+/// In its storage.
+int64_t bytes_before(nb::handle tensor, const View& view) {
+  static const nb::handle name = interned("storage_offset");
+  return nb::cast<int64_t>(call_method(tensor, name)) * (view.dtype.bits / 8);
+}
+
+/// The address of a view whose storage has no memory is just its offset.
+bool lies_beyond(const View& view, int64_t offset) {
+  return reinterpret_cast<intptr_t>(view.data) + static_cast<intptr_t>(view.byte_offset) > offset;
+}
+
 class Classifier {
  public:
   Classifier(nb::handle tensor_type, const nb::list& plain_types)
@@ -149,24 +160,26 @@ std::optional<bool> usual_layout(nb::handle q, nb::handle k, nb::handle v, nb::h
   return is_contiguous(*queries);
 }
 
+bool has_storage(nb::handle tensor, const nb::dlpack::dltensor& view) {
+  return lies_beyond(view, bytes_before(tensor, view));
+}
+
 std::optional<std::string> missing_memory(nb::handle tensor) {
   const auto view = describe(tensor);
   return view ? missing_memory(tensor, *view) : std::nullopt;  // Whoever reads any other will find what is wrong.
 }
 
 std::optional<std::string> missing_memory(nb::handle tensor, const nb::dlpack::dltensor& view) {
-  static const nb::handle storage = interned("untyped_storage"), size = interned("nbytes"),
-                          start = interned("storage_offset");
+  static const nb::handle storage = interned("untyped_storage"), size = interned("nbytes");
   __extension__ __int128 elements = 1;  // torch has no negative strides.
   for (int axis = 0; axis < view.ndim; ++axis) {
     if (view.shape[axis] == 0) return std::nullopt;
     elements += static_cast<decltype(elements)>(view.shape[axis] - 1) * view.strides[axis];
   }
   const int64_t element_size = view.dtype.bits / 8;
-  const int64_t offset = nb::cast<int64_t>(call_method(tensor, start)) * element_size;
-  // The address of a view whose storage has no memory is just its offset.
-  const bool has_memory = reinterpret_cast<intptr_t>(view.data) + static_cast<intptr_t>(view.byte_offset) > offset;
-  const int64_t held = has_memory ? nb::cast<int64_t>(call_method(call_method(tensor, storage), size)) : 0;
+  const int64_t offset = bytes_before(tensor, view);
+  const int64_t held =
+      lies_beyond(view, offset) ? nb::cast<int64_t>(call_method(call_method(tensor, storage), size)) : 0;
   const auto needed = offset + elements * element_size;
   if (needed <= held) return std::nullopt;
   return concat("backed by memory, but reaches to byte ", static_cast<uint64_t>(needed), " of a storage that holds ",

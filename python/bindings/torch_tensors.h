@@ -30,6 +30,9 @@ std::optional<nb::dlpack::dltensor> describe_on_cpu_or_cuda(nb::handle tensor);
 std::optional<std::string> missing_memory(nb::handle tensor);
 std::optional<std::string> missing_memory(nb::handle tensor, const nb::dlpack::dltensor& view);
 
+/// The quick half of that check: whether its storage has any memory at all.
+bool has_storage(nb::handle tensor, const nb::dlpack::dltensor& view);
+
 /// Whether it is a dense tensor on the CPU or CUDA, with all its memory. False means only that one must look closer.
 bool is_readable(nb::handle tensor);
 

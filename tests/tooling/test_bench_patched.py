@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from bench import patched
-from harness.spies import FORWARD, spy
+from foveal import _core
 
 
 def attention(dtype):
@@ -27,7 +27,7 @@ def test_a_job_gives_a_figure():
 
 def test_a_wrong_result_fails(monkeypatch):
     assert not run(attention).failed
-    spy(monkeypatch, FORWARD, changes={"scale": 1.0})
+    monkeypatch.setattr(_core, "small_sdpa", lambda adapter, query, *others: query)
     assert run(attention).failed
 
 

@@ -22,6 +22,7 @@ current_stream: Callable[[int], int] = getattr(
 )
 # OpenMP keeps a count for each thread, which torch sets only when it is asked.
 share_thread_count = torch.get_num_threads
+empty_like = torch.empty_like
 wants_determinism = torch.are_deterministic_algorithms_enabled
 
 

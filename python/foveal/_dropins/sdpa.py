@@ -180,6 +180,11 @@ def scaled_dot_product_attention(
     Returns:
         [..., heads, seq_q, dim_v]. A row that sees no key gives 0.
     """
+    if type(query) is Tensor and not is_compiling() and dispatch.is_unobserved():
+        arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+        out: Tensor | None = _core.small_sdpa(adapter, *arguments, "full", torch.is_grad_enabled(), True)
+        if out is not None:
+            return out
     align = None if attn_mask is None else _alignment_of(attn_mask)
     if align is not None:
         if is_set(_OPERATION, "is_causal", is_causal):

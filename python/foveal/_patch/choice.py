@@ -21,6 +21,7 @@ from foveal._torch import operators, patch_state  # noqa: F401  (The operators c
 
 # How the message begins when foveal turns down a call's arguments. Any other error is a fault, and is raised.
 _REFUSALS = "attention: ", "attention_varlen: ", "scaled_dot_product_attention: ", "flex_attention: "
+_DEFERRED = " earlier call"  # in the message of a fault that an earlier kernel found on a GPU
 
 
 @torch.library.custom_op("foveal::count_skipped", mutates_args=())
@@ -125,7 +126,7 @@ def serve(query: Any, reason: str | None, on_foveal: Callable[[Call], Any], on_t
         try:
             result = on_foveal(options)
         except ValueError as error:
-            if not str(error).startswith(_REFUSALS):
+            if not str(error).startswith(_REFUSALS) or _DEFERRED in str(error):
                 raise
             reason = str(error).partition(": ")[2].partition(", but ")[0]
         else:

@@ -10,7 +10,7 @@ from typing import Any
 from torch._dynamo.convert_frame import compile_lock
 from torch.utils import checkpoint
 
-from foveal._patch import compiled, kernels, redirects
+from foveal._patch import compiled, kernels, redirects, shortcut
 from foveal._patch.replace import replace_attribute
 from foveal._torch import patch_state
 
@@ -24,7 +24,13 @@ def hold() -> None:
     with LOCK:
         if _holders == 0:
             with contextlib.ExitStack() as undo:
-                for install in compiled.install, kernels.install, redirects.install, _install_in_checkpoints:
+                for install in (
+                    compiled.install,
+                    kernels.install,
+                    shortcut.install,
+                    redirects.install,
+                    _install_in_checkpoints,
+                ):
                     install(undo)
                 _undo = undo.pop_all()
         _holders += 1

@@ -11,7 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_torch_function_mode_enabled, _is_tracing
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+)
 from torch._C import _len_torch_dispatch_stack as _dispatch_modes
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad, profiler
@@ -41,6 +46,20 @@ def run_eagerly(operation: Operation, call: Call, leader: Tensor) -> Results:
     if _is_torch_function_mode_enabled() or profiler._is_profiler_enabled:
         return _run_observed(operation, call, leader, requires_gradient)
     return _run_directly(operation, call, requires_gradient)
+
+
+def is_unobserved() -> bool:
+    """Whether an eager call on plain tensors that need no gradient has nothing to do but run."""
+    return not (
+        _dispatch_modes()
+        or _is_torch_function_mode_enabled()
+        or _is_any_autocast_enabled()
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or profiler._is_profiler_enabled
+        or forward_ad._current_level >= 0
+        or WRITTEN_WITH_GRADIENT
+    )
 
 
 def _run_observed(operation: Operation, call: Call, leader: Tensor, requires_gradient: bool) -> Results:

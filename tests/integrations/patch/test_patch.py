@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import foveal
+from foveal import _core
 from foveal._operations.attention import ATTENTION
 from harness.accuracy import assert_identical
 from harness.backends import on_gpu
@@ -53,18 +54,19 @@ def torch_state():
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_removal_in_any_order_restores_torch(order, monkeypatch):
     foveal.patch().remove()  # This imports the modules.
-    q, precisions, calls = torch.randn(SHAPE), ["half", "full", "half"], spy(monkeypatch, FORWARD)
+    (q,), precisions, calls = leaves(SHAPE), ["half", "full", "half"], spy(monkeypatch, FORWARD)
     before, expected = torch_state(), sdpa(q, q, q)
     reports = [foveal.patch(precision=precision) for precision in precisions]
     assert torch_state() != before
     for count, place in enumerate(order, 1):
         sdpa(q, q, q)
         assert calls[-1][0]["precision"] == precisions[max(order[count - 1 :])]
+        sdpa(q.detach(), q.detach(), q.detach())  # This takes the shortcut.
         reports[place].remove()
         reports[place].remove()
     assert torch_state() == before
     assert_identical(sdpa(q, q, q), expected)
-    assert [reports[place].served for place in order] == [1, 2, 3]
+    assert [reports[place].served for place in order] == [2, 4, 6]
     assert len(calls) == 3
 
 
@@ -170,7 +172,9 @@ def test_transforms(device):
         torch.vmap(torch.func.grad(loss)),
         torch.func.grad(lambda x: torch.vmap(loss)(x).sum()),
     ):
-        check_served(partial(program, x), 1)
+        with sdpa_kernel(SDPBackend.MATH):  # On CUDA, torch's fused kernel fails at the gradient of a vmap.
+            expected = program(x)
+        check_served(partial(program, x), 1, expected=expected)
 
 
 def second_derivative():
@@ -213,6 +217,10 @@ WRONG = {
     "dtypes": lambda: sdpa(Q, Q.bfloat16(), Q),
     "mask's shape": lambda: sdpa(Q, Q, Q, torch.ones(5, 6)),
     "mask's dtype": lambda: sdpa(Q, Q, Q, torch.ones(6, 6).half()),
+    "a keyword": lambda: sdpa(Q, Q, Q, causal=True),
+    "a flag's type": lambda: sdpa(Q, Q, Q, is_causal=1),
+    "an array": lambda: sdpa(Q, Q.numpy(), Q),
+    "bools": lambda: attend(Q > 0),
     "dropout": lambda: sdpa(Q, Q, Q, dropout_p=1.5),
     "causal twice": lambda: sdpa(Q, Q, Q, causal_lower_right(6, 7), is_causal=True),
     "flex's heads": lambda: flex_attention(Q.repeat(1, 2, 1, 1), Q, Q),
@@ -222,7 +230,7 @@ WRONG = {
 
 @pytest.mark.parametrize("case", WRONG)
 def test_a_wrong_call_raises_what_torch_does(case):
-    with pytest.raises((RuntimeError, ValueError, AttributeError)) as expected:
+    with pytest.raises((RuntimeError, ValueError, TypeError, AttributeError)) as expected:
         WRONG[case]()
     with foveal.patch() as report, pytest.raises(expected.type) as actual:
         WRONG[case]()
@@ -230,16 +238,54 @@ def test_a_wrong_call_raises_what_torch_does(case):
     assert (report.served, report.skipped) == (0, {})
 
 
-@pytest.mark.parametrize("kind", [RuntimeError, ValueError, NotImplementedError])
-@pytest.mark.parametrize("function", [sdpa, flex_attention])
-def test_a_fault_of_foveal_is_raised(monkeypatch, kind, function):
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("broken"),
+        ValueError("broken"),
+        NotImplementedError("attention: broken"),
+        ValueError("attention: an earlier call on a GPU had a bad value in a tensor"),
+    ],
+    ids=repr,
+)
+@pytest.mark.parametrize("function", [sdpa, torch.ops.aten.scaled_dot_product_attention, flex_attention])
+def test_a_fault_of_foveal_is_raised(monkeypatch, error, function):
     def broken(*arguments):
-        raise kind("broken")
+        raise error
 
     monkeypatch.setattr(ATTENTION, "kernel", broken)
-    with foveal.patch() as report, pytest.raises(kind, match="broken"):
+    monkeypatch.setattr(_core, "small_sdpa", broken)
+    with foveal.patch() as report, pytest.raises(type(error)) as raised:
         function(Q, Q, Q)
+    assert raised.value is error
     assert (report.served, report.skipped) == (0, {})
+
+
+@devices
+@pytest.mark.parametrize("precision", ["full", "half"])
+def test_small_calls_skip_the_dispatcher_and_give_the_same(device, precision, monkeypatch):
+    """A GPU keeps float32 for as few queries as a decode has, whatever the precision."""
+    q, k = torch.randn(2, 100, 4, 64, device=device).transpose(1, 2), torch.randn(2, 2, 40, 64, device=device)
+    padding = torch.arange(40, device=device) < torch.tensor([40, 7], device=device).view(2, 1, 1, 1)
+    calls = [
+        ((q, k, k, padding), {"enable_gqa": True}),
+        ((q.contiguous(), k, k[..., :32], None, 0, True), {"enable_gqa": True, "scale": 0.3}),
+        ((q[..., :32], q[..., 32:], q, torch.randn(100, 100, device=device)), {}),
+    ]
+    known, seen = {sdpa: "by its hash"}, spy(monkeypatch, FORWARD)
+    with foveal.patch(precision=precision) as report:
+        assert sdpa in known
+        for arguments, options in calls:
+            ours, kernel = sdpa(*arguments, **options), _core.last_kernel()
+            expected = torch.ops.aten.scaled_dot_product_attention(*arguments, **options)
+            assert_identical(ours, expected)
+            assert (ours.stride(), kernel) == (expected.stride(), _core.last_kernel())
+            assert ("from float32" in kernel) == (device == "cuda" and precision == "half")
+    assert (report.served, len(seen)) == (6, 3)
+
+
+def test_a_lazily_negated_view_is_read_as_negated():
+    check_served(lambda: sdpa(Q, Q, torch._neg_view(Q)), 1)
 
 
 def test_meta_tensors_are_not_counted():

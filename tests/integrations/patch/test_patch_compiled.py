@@ -54,15 +54,15 @@ def test_inductor_keeps_its_caches_and_its_own_attention_apart(device, monkeypat
     def both(x):
         return attend(x), (x @ x.mT).div(4.0).softmax(-1) @ x  # Inductor makes SDPA of the second.
 
-    monkeypatch.setattr(torch._inductor.config, "pattern_matcher", True)
-    calls, x = spy(monkeypatch, FORWARD), torch.randn(SHAPE, device=device)
+    dtype, tolerance = (torch.float32, 1e-4) if device == "cpu" else (torch.float16, 1e-2)  # or it is left as written
+    calls, x = spy(monkeypatch, FORWARD), torch.randn(SHAPE, dtype=dtype, device=device)
     expected = both(x)
     counters.clear()
     for _ in range(2):  # The second time, both come from the disk.
         torch._dynamo.reset()
-        check_served(lambda: compiled(both, "inductor")(x), 1, expected=expected)
+        check_served(lambda: compiled(both, "inductor")(x), 1, tolerance, expected)
         torch._dynamo.reset()
-        assert_near(compiled(both, "inductor")(x), expected)
+        assert_near(compiled(both, "inductor")(x), expected, tolerance)
     assert len(calls) == 2
     assert counters["aot_autograd"]["autograd_cache_hit"] >= 2
     assert counters["inductor"]["fuse_attention"] > 0
