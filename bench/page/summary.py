@@ -67,10 +67,20 @@ def _vllm(work: str, job: str) -> Recorded:
     return Recorded(work, "vLLM's default, FlashAttention 3", "h100", "vLLM .*", f"^{job}:")
 
 
+def _patched(work: str, machine: str, only: str) -> Recorded:
+    return Recorded(work, "torch, without `patch()`", machine, r"whole models under patch\(\)", only)
+
+
 _README: list[Recorded | Fastest] = [
     _vllm("H100, vLLM serving an 8B Llama: 128 requests after one long prompt", "shared"),
     _vllm("The same: prompts of 64k tokens", "long"),
     _vllm("The same: 128 chats", "chat"),
+    _patched("H100, a compiled step of Wan 1.3B at 32k tokens", "h100", "^Wan"),
+    _patched("H100, ViT-B/16 at batch 256", "h100", "^ViT"),
+    _patched("H100, MiniLM at batch 1", "h100", "^MiniLM"),
+    _patched("CPU with AMX, ViT-B/16 at batch 256", "h100-host", "^ViT"),
+    Recorded("H100, a whole 1B Llama, training", "torch SDPA", "h100", _LLAMA, "training"),
+    Recorded("H100, a whole 1B Llama, decoding", "torch SDPA", "h100", _LLAMA, "decoding"),
     Fastest("H100, bfloat16, forward", "forward"),
     Fastest("H100, bfloat16, backward", "backward"),
     Recorded("H100, bfloat16, both passes", "torch SDPA with cuDNN", "h100", "hopper( backward)?, burst"),
@@ -81,8 +91,6 @@ _README: list[Recorded | Fastest] = [
     _serving("H100, MLA decode", "FlashInfer, FlashAttention 3, FlashMLA", r"^mla \d"),
     _serving("H100, decode with a shared prefix", "FlashInfer's cascade", r"^shared \d"),
     _serving("H100, a prefill among decodes", "FlashAttention 3", r"^mixed \d"),
-    Recorded("H100, a whole 1B Llama, training", "torch SDPA", "h100", _LLAMA, "training"),
-    Recorded("H100, a whole 1B Llama, decoding", "torch SDPA", "h100", _LLAMA, "decoding"),
     Recorded("General family on an H100, forward", "torch SDPA with FlashAttention 2", "h100", "general, burst"),
     Recorded("General family on an H100, backward", "The same", "h100", "general backward, burst"),
     Recorded("CPU with AVX2, float32, both passes", "torch SDPA", "zen3", "cpu float32( backward)?"),
@@ -134,6 +142,16 @@ _H100 = [
     Recorded("The same, decoding 16 sequences of 8,192", "SDPA", "h100", _LLAMA, "decoding"),
 ]
 
+_PATCHED = [
+    _patched("H100, Wan 1.3B, a compiled step at 32,760 tokens", "h100", "^Wan"),
+    _patched("H100, ViT-B/16, batch 256", "h100", "^ViT"),
+    _patched("H100, MiniLM, one sentence of 32 tokens", "h100", "^MiniLM.* bfloat16"),
+    _patched("The same in float32", "h100", "^MiniLM.* float32"),
+    _patched("Xeon with AMX on 16 threads, ViT-B/16, batch 256", "h100-host", "^ViT"),
+    _patched("That Xeon, MiniLM, one sentence of 32 tokens", "h100-host", "^MiniLM.* bfloat16"),
+    _patched("The same in float32", "h100-host", "^MiniLM.* float32"),
+]
+
 _PEAKED = [
     Recorded(f"{name}, standard deviation 16", "SDPA, cuDNN", "h100", "peaked scores, burst", f"^{dtype} .*spread=16")
     for name, dtype in (("bfloat16", "bf16"), ("float16", "f16"))
@@ -179,6 +197,7 @@ TABLES: dict[str, tuple[Sequence[str], Sequence[Recorded | Fastest]]] = {
     "vllm": (("Work", "foveal", "Peer", "Ratio"), _VLLM),
     "fastest": (_BRIEF, _FASTEST),
     "h100": (_FULL, _H100),
+    "patched": (("Work", "foveal", "Ratio"), _PATCHED),
     "peaked": (_FULL, _PEAKED),
     "general": (_FULL, _GENERAL),
     "epyc": (_FULL, _EPYC),

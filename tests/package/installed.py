@@ -30,11 +30,12 @@ np.testing.assert_allclose(
 )
 
 readme = (Path(__file__).parents[2] / "README.md").read_text()
-first, second = re.findall(r"^```python\n(.*?)^```", readme, re.MULTILINE | re.DOTALL)
-for example in [first, second] if with_torch else [first]:
+switch, on_arrays = re.findall(r"^```python\n(.*?)^```", readme, re.MULTILINE | re.DOTALL)
+for example in [on_arrays, switch] if with_torch else [on_arrays]:
     names = {}
     exec(example, names)
     assert 0 < abs(names["out"]).max() < 10
+assert not with_torch or names["report"].served == 1
 
 others = " and ".join(f"{name} {importlib.metadata.version(name)}" for name in ["numpy", *sys.argv[1:]])
 print(f"foveal {foveal.__version__} works on Python {sys.version.split()[0]} with {others}")
