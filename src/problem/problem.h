@@ -73,6 +73,12 @@ struct CacheForm {
   std::optional<Format> integers;
 };
 
+/// Some of a batch's sequences, which a kernel has chosen. Rows that are in no sequence count as not marked.
+struct Selection {
+  const int* marks = nullptr;  ///< On the device, 0 or 1 for each sequence. If null, all are selected.
+  bool marked = false;         ///< Whether those with a 1 are the selected ones
+};
+
 /// Key j of a sequence lies in slot j % page of the block that the table lists at j / page.
 struct Paging {
   Strided table;  ///< int32 or int64; by batch and column
@@ -83,6 +89,7 @@ struct Paging {
   bool share_prefixes = false;
   /// A GPU takes a packed batch in two passes, each of which has only the sequences with this many queries.
   int64_t least_queries = 0, most_queries = kMaxLength;
+  Selection selection;  ///< Narrows a pass further
 
   /// Only for memory on the host.
   int64_t block(int64_t batch, int64_t column) const {

@@ -8,6 +8,7 @@
 #include "backends/cuda/common/score_tables.h"
 #include "backends/cuda/driver/nvrtc.h"
 #include "backends/cuda/families.h"
+#include "backends/cuda/gather.h"
 #include "backends/cuda/sharing.h"
 #include "problem/layout.h"
 
@@ -144,6 +145,16 @@ void bind(nb::module_& module) {
     if (!plan) throw std::invalid_argument("the problem shares nothing");
     return nb::make_tuple(compile(*plan->own.source, plan->own.defines, limits.architecture),
                           compile(*plan->shared.source, plan->shared.defines, limits.architecture));
+  });
+  module.def("gather", [](const nb::dict& fields, const nb::tuple& device, const std::string& family) {
+    const runtime::Limits limits = make_limits(device);
+    AttentionProblem problem = make_problem(fields);
+    add_paging(problem, nb::cast<nb::tuple>(fields["cache"]));
+    const auto plan = cuda::plan_gather(problem, cuda::plan_attention(problem, limits, {family}), limits, {family});
+    if (!plan) throw std::invalid_argument("the problem gathers nothing");
+    return nb::make_tuple(
+        compile(cuda::embedded_source("backends/cuda/common/kernels/gather.cu"), plan->defines, limits.architecture),
+        compile(*plan->attention.source, plan->attention.defines, limits.architecture));
   });
   module.def("backward", [](const nb::dict& fields, const nb::tuple& device, const std::string& family) {
     const runtime::Limits limits = make_limits(device);

@@ -3,6 +3,7 @@
 #include "backends/cuda/common/score_tables.h"
 #include "backends/cuda/common/split_kv.h"
 #include "backends/cuda/families.h"
+#include "backends/cuda/gather.h"
 #include "backends/cuda/precompile.h"
 #include "backends/cuda/sharing.h"
 #include "base/log.h"
@@ -16,6 +17,10 @@ void run_pass(Call& call, const AttentionProblem& whole, const AttentionProblem&
   const Overrides overrides = {setting("FOVEAL_CUDA_FAMILY"), forced_tiles(), /*quiet=*/call.is_rehearsal()};
   const Plan plan = plan_attention(pass, call.limits(), overrides);
   if (is_new_configuration(call, pass, plan)) precompile(call, whole, attend);
+  if (std::optional<GatherPlan> gather = plan_gather(pass, plan, call.limits(), overrides)) {
+    if (!call.is_rehearsal()) note_kernel(describe(gather->gathered, gather->attention) + ", gathered");
+    return launch_gathered(call, pass, plan, *gather);
+  }
   const std::optional<SharingPlan> sharing = plan_sharing(pass, plan, call.limits(), overrides);
   if (!call.is_rehearsal()) note_kernel(sharing ? describe(pass, plan) + describe(*sharing) : describe(pass, plan));
   if (sharing) return launch_sharing(call, pass, *sharing);

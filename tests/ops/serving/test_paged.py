@@ -114,6 +114,48 @@ def test_prefill_from_small_pages_and_fp8(gpu, stored, page, dim, dim_v, dtype):
     batch.check(mask_mod=lambda b, h, q, k: (k - q) % 5000 < 300)
 
 
+GATHERED_FORMS = {
+    "pages_of_1": {"page": 1},
+    "fp8": {"stored": FP8["e4m3"]},
+    "fp8_odd_sizes": {"stored": FP8["e5m2"], "page": 3, "dim": 40, "dim_v": 21, "layout": "unaligned"},
+    "split": {"layout": "split"},
+    "split_fp8": {"layout": "split", "stored": FP8["e4m3"], "page": 32},
+}
+
+
+def prompts(gpu, dtype, name, lengths, queries):
+    form = GATHERED_FORMS[name]
+    scales = {"k_scale": gpu.tensor([0.5, 1.7]), "v_scale": gpu.tensor([3, 0.01])} if "stored" in form else None
+    return Batch(gpu, dtype, lengths, queries, heads=16, scales=scales, **form)
+
+
+@with_dtypes("name", GATHERED_FORMS, gpu=[torch.bfloat16])
+def test_long_prompts_from_caches_that_are_gathered_first(gpu, name, dtype):
+    """The scratch cache has no room for the first prompt, nor for all the others. Some rows are in no sequence."""
+    lengths = [50000, 700, 900, 30000, 129, 0, *[9] * 260, 1000, 20000, 300]
+    batch = prompts(gpu, dtype, name, lengths, [130, 1, 70, 200, 150, 140, *[0] * 260, 257, 130, 230])
+    batch.cu_seqlens_q[-1] -= 90
+    batch.check()
+    assert _core.last_kernel().endswith(", gathered") == _core.last_kernel().startswith("cuda hopper")
+    # Pages before the window may have been freed.
+    expected = batch.check(window=(300, 0))
+    batch.table[0, : (50000 - 130 - 300) // batch.caches.page] = -1
+    assert_identical(batch.attend(window=(300, 0)), expected)
+    prompts(gpu, dtype, name, [1500], [333]).check(causal=False)
+
+
+@with_dtypes("name", ["pages_of_1", "split_fp8"], gpu=[torch.bfloat16])
+def test_a_bad_page_of_a_gathered_prompt_is_reported(gpu, name, dtype):
+    batch = prompts(gpu, dtype, name, [700, 500], [200, 300])
+    expected, _ = batch.check()
+    batch.table[1, 2] = 123456
+    out = foveal.paged_attention(*batch.arguments, cu_seqlens_q=batch.cu_seqlens_q, **batch.scales)
+    with pytest.raises(IndexError, match=r"block_table.*123456"):
+        foveal.synchronize()
+    assert_identical(out[:200], expected[:200])
+    assert out[200:].isnan().all()
+
+
 @with_dtypes("x", [1, 2, 64], simulated=[2])
 def test_any_x(backend, x, dtype):
     Batch(backend, dtype, *BATCHES["decode"], layout="split", x=x).check()

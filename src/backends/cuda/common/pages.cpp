@@ -24,4 +24,13 @@ PageOrders page_orders(const AttentionProblem& problem) {
   return orders;
 }
 
+void add_page_defines(const AttentionProblem& problem, runtime::Defines& defines) {
+  const PageOrders orders = page_orders(problem);
+  const int64_t group = problem.paging->k.group;
+  defines.add("STORED", static_cast<int>(problem.k.dtype))
+      .add("KEY_ORDER", orders.keys)
+      .add("VALUE_ORDER", orders.values)
+      .add("KEY_GROUP", group == problem.dim ? 0 : static_cast<int>(group));
+}
+
 }  // namespace foveal::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "problem/problem.h"
+#include "runtime/device.h"
 
 namespace foveal::cuda {
 
@@ -13,5 +14,8 @@ struct PageOrders {
   int keys, values;
 };
 PageOrders page_orders(const AttentionProblem& problem);
+
+/// STORED, KEY_ORDER, VALUE_ORDER and KEY_GROUP, for a kernel that reads any layout.
+void add_page_defines(const AttentionProblem& problem, runtime::Defines& defines);
 
 }  // namespace foveal::cuda

@@ -14,25 +14,6 @@ namespace foveal::cuda {
 
 using abi::u32;
 
-namespace {
-
-abi::Paging paging_of(const AttentionProblem& problem) {
-  if (!problem.paging) return {};
-  const Paging& paging = *problem.paging;
-  const auto form = [](const CacheForm& cache) {
-    return abi::CacheForm{cache.group_stride, to_abi(cache.scales), cache.scale};
-  };
-  return {.table = {paging.table.data, paging.table.column_stride, paging.table.dtype == DType::int64},
-          .seq_lens = to_abi(paging.seq_lens),
-          .table_row_stride = paging.table.batch_stride,
-          .pages = static_cast<u32>(paging.blocks),
-          .page_size = static_cast<u32>(paging.page),
-          .k = form(paging.k),
-          .v = form(paging.v)};
-}
-
-}  // namespace
-
 abi::AttentionParams make_params(const Call& call, const AttentionProblem& problem, const Plan& plan,
                                  int64_t per_head) {
   const int64_t batch_heads = count_batch_heads(problem, plan.pack);
@@ -84,31 +65,35 @@ abi::AttentionParams make_params(const Call& call, const AttentionProblem& probl
       .saved = to_abi(problem.saved),
       .dropout = {to_abi(problem.dropout.seeds), problem.dropout.seed, problem.dropout.threshold,
                   problem.dropout.keep_scale},
-      .paging = paging_of(problem),
   };
   std::ranges::copy(problem.presets.numbers, params.preset_numbers);
   if (const auto& paging = problem.paging) {
-    params.k.batch_stride = paging->k.block_stride;
-    params.v.batch_stride = paging->v.block_stride;
+    params.k = to_abi(problem.k, paging->k);
+    params.v = to_abi(problem.v, paging->v);
+    params.paging = to_abi(*paging);
   }
   return params;
 }
 
 void list_packed_tiles(Call& call, const AttentionProblem& problem, std::span<const TileRequest> requests,
                        bool owns_keys, bool checks_table) {
-  abi::PackedTileParams listing = {
-      .cu_seqlens_q = to_abi(problem.cu_seqlens_q),
-      .cu_seqlens_k = to_abi(problem.cu_seqlens_k),
-      .faults = {call.fault_log(), call.fault_tag(problem.fault_tag)},
-      .batch = static_cast<int>(problem.batch),
-      .seq_q = static_cast<int>(problem.seq_q),
-      .seq_k = static_cast<int>(problem.seq_k),
-      .owns_keys = owns_keys,
-      .paging = paging_of(problem),
-      .least_queries = static_cast<int>(problem.paging ? problem.paging->least_queries : 0),
-      .most_queries = static_cast<int>(problem.paging ? problem.paging->most_queries : kMaxLength),
-      .checks_table = checks_table,
-      .window_left = static_cast<int>(problem.window_left)};
+  abi::PackedTileParams listing = {.cu_seqlens_q = to_abi(problem.cu_seqlens_q),
+                                   .cu_seqlens_k = to_abi(problem.cu_seqlens_k),
+                                   .faults = {call.fault_log(), call.fault_tag(problem.fault_tag)},
+                                   .batch = static_cast<int>(problem.batch),
+                                   .seq_q = static_cast<int>(problem.seq_q),
+                                   .seq_k = static_cast<int>(problem.seq_k),
+                                   .owns_keys = owns_keys,
+                                   .most_queries = kMaxLength,
+                                   .checks_table = checks_table,
+                                   .window_left = static_cast<int>(problem.window_left)};
+  if (const auto& paging = problem.paging) {
+    listing.paging = to_abi(*paging);
+    listing.least_queries = static_cast<int>(paging->least_queries);
+    listing.most_queries = static_cast<int>(paging->most_queries);
+    listing.marks = paging->selection.marks;
+    listing.selected_mark = paging->selection.marked;
+  }
   abi::TileList* list = listing.lists;
   for (const auto& [params, tile_rows, of_keys] : requests) {
     auto* tiles = call.scratch<abi::PackedTile>(params->tiles_per_head + 1);

@@ -27,15 +27,10 @@ struct Shape {
 int slice_of(const AttentionProblem& problem) { return is_float8(problem.k.dtype) ? 16 : 32 / size_of(problem.dtype); }
 
 /// The macros of kernels/key_pages.cuh and common/kernels/tile.cuh.
-void add_page_defines(const AttentionProblem& problem, runtime::Defines& defines) {
-  const int64_t group = problem.paging->k.group;
-  const PageOrders orders = page_orders(problem);
-  defines.add("PAGED", 1)
-      .add("STORED", static_cast<int>(problem.k.dtype))
-      .add("KEY_ORDER", orders.keys)
-      .add("VALUE_ORDER", orders.values)
-      .add("KEY_GROUP", group == problem.dim ? 0 : static_cast<int>(group))
-      .add("KEY_STEP", orders.values == abi::kByColumn ? kVectorBytes / size_of(problem.v.dtype) : 1);
+void add_paged_defines(const AttentionProblem& problem, runtime::Defines& defines) {
+  add_page_defines(problem, defines);
+  const bool by_column = page_orders(problem).values == abi::kByColumn;
+  defines.add("PAGED", 1).add("KEY_STEP", by_column ? kVectorBytes / size_of(problem.v.dtype) : 1);
 }
 
 class Planner {
@@ -100,7 +95,7 @@ class Planner {
     plan.resident = count_residents(plan, limits_, static_bytes(shape));
     split_keys(problem_, limits_, plan);
     if (has_mask_function(problem_) || dense_mask_repays(problem_, plan)) use_block_mask(plan);
-    if (problem_.paging) add_page_defines(problem_, plan.defines);
+    if (problem_.paging) add_paged_defines(problem_, plan.defines);
     const int q_registers = shape.row_tiles * dim_ * size_ / 8;
     plan.defines.add("DIM", dim_)
         .add("DIM_V", columns_)

@@ -4,33 +4,9 @@
 // The rows before the first sequence and after the last count as two more sequences, with no keys. Where a boundary
 // is bad, a sequence gets only rows that no earlier one has, so that every row still belongs to exactly one tile.
 #include "backends/cuda/common/kernels/indices.cuh"
+#include "backends/cuda/common/kernels/scan.cuh"
 
 constexpr int THREADS = kListingThreads, WARPS = THREADS / 32;
-
-struct Scan {
-  int before, through, total;  // without this thread's value, with it, and of all threads
-};
-
-// Zero must be the identity of `combine`.
-template <class Combine>
-FV_INLINE Scan scan(int value, int carried, Combine combine) {
-  __shared__ int totals[WARPS];
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  for (int step = 1; step < 32; step *= 2) {
-    const int other = __shfl_up_sync(ALL_LANES, value, step);
-    if (lane >= step) value = combine(value, other);
-  }
-  const int before = __shfl_up_sync(ALL_LANES, value, 1);
-  __syncthreads();
-  if (lane == 31) totals[warp] = value;
-  __syncthreads();
-  int earlier = carried;
-  for (int w = 0; w < WARPS; ++w) {
-    if (w == warp) earlier = carried;
-    carried = combine(carried, totals[w]);
-  }
-  return {combine(earlier, lane ? before : 0), combine(earlier, value), carried};
-}
 
 FV_INLINE float sum_of_threads(float value) {
   __shared__ float totals[WARPS];
@@ -89,7 +65,8 @@ struct Rows {
   int tokens, taken;
 
   FV_INLINE Scan claim(const Span& span) {
-    const Scan rows = scan(int(max(min(span.end, i64(tokens)), i64(0))), taken, [](int a, int b) { return max(a, b); });
+    const Scan rows =
+        scan<WARPS>(int(max(min(span.end, i64(tokens)), i64(0))), taken, [](int a, int b) { return max(a, b); });
     taken = rows.total;
     return rows;
   }
@@ -111,16 +88,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) list_packed_tiles(const
     const Scan queries = all_queries.claim(q), keys = p.owns_keys ? all_keys.claim(k) : Scan{};
     const Scan own = list.of_keys ? keys : queries;
     const int rows = own.through - own.before;
-    const int count =
-        rows >= p.least_queries && rows <= p.most_queries ? ceil_div(rows * list.pack, list.tile_rows) : 0;
+    const bool real = batch >= 0 && batch < p.batch;
+    const bool selected = !p.marks || (real ? p.marks[batch] : 0) == p.selected_mark;
+    const bool listed = selected && rows >= p.least_queries && rows <= p.most_queries;
+    const int count = listed ? ceil_div(rows * list.pack, list.tile_rows) : 0;
     if (p.checks_table) {
-      const int end = count > 0 && k.good ? int(k.end) : 0;
+      const int end = count > 0 && q.good && k.good ? int(k.end) : 0;
       k.good &= !has_bad_page(p, batch, max(end - rows - p.window_left, 0), end);
     }
-    const Scan places = scan(count, tiles_listed, [](int a, int b) { return a + b; });
+    const Scan places = scan<WARPS>(count, tiles_listed, [](int a, int b) { return a + b; });
     tiles_listed = places.total;
 
-    const bool real = batch >= 0 && batch < p.batch;
     const bool bad_queries = !q.good || q.start != queries.before;
     const bool bad_keys = !k.good || (p.owns_keys && k.start != keys.before);
     const bool bad = real ? bad_queries || bad_keys : list.of_keys ? bad_keys : bad_queries;

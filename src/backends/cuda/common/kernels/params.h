@@ -190,6 +190,23 @@ struct PackedTileParams {
   Paging paging;
   int least_queries, most_queries;  // of the sequences to list
   int checks_table, window_left;    // whether to check the table entries of the pages that the queries may see
+  const int* marks;                 // see Selection in problem/problem.h
+  int selected_mark;
+};
+
+constexpr int kGatherThreads = 256, kGatherResidents = 5;
+constexpr int kGatheredPage = 128;  // the slots of a page of the scratch cache
+
+struct GatherParams {
+  Array k, v, to_k, to_v;
+  Paging paging;
+  Indices cu_seqlens_q;
+  FaultTarget faults;
+  int* gathered;  // for each sequence, whether it was
+  int* table;     // Of the scratch cache. Only the entries for keys that some query may see are written.
+  int table_columns, pages;
+  int batch, seq_q, seq_k, kv_heads, dim, dim_v;
+  int window_left, least_queries;
 };
 
 // Rounds float32 to contiguous float16 rows, which zeros pad to a multiple of 8 columns.

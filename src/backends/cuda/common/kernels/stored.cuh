@@ -1,14 +1,19 @@
 // The numbers in a cache. Every fp8 number is exact in every element type.
 //
 // Macros:
-//   STORED  the dtype of k and v
+//   STORED   the dtype of k and v
+//   WIDENED  they were fp8 before they were gathered; 0 if absent
 #pragma once
 
 #include "faults.h"
 // This counts on the dialect.
 #include "problem/fp8.h"
 
-constexpr bool FP8 = STORED != ELEMENT;
+#ifndef WIDENED
+#define WIDENED 0
+#endif
+
+constexpr bool FP8 = STORED != ELEMENT, SCALED = FP8 || WIDENED;
 constexpr int STORED_BITS = FP8 ? kBoolean : ELEMENT;  // a type of the same size
 constexpr int STORED_SIZE = size_of(STORED_BITS), PER_VECTOR = 16 / STORED_SIZE;
 
@@ -37,11 +42,11 @@ FV_INLINE u32 fp8_to_elements(u32 codes, bool high) {
 
 // What the stored numbers of a head are multiplied by.
 FV_INLINE float scale_of(const CacheForm& cache, u32 head) {
-  return !FP8 ? 1 : cache.scales.data ? load_per_head(cache.scales, 0, head) : cache.scale;
+  return !SCALED ? 1 : cache.scales.data ? load_per_head(cache.scales, 0, head) : cache.scale;
 }
 
 // Whether both scales of a head are good. Each is reported if not.
 FV_INLINE bool check_scales(const AttentionParams& p, u32 head) {
-  return !FP8 || (check_scale(p.faults.log, p.faults.tag, kKScale, head, scale_of(p.paging.k, head)) &
-                  check_scale(p.faults.log, p.faults.tag, kVScale, head, scale_of(p.paging.v, head)));
+  return !SCALED || (check_scale(p.faults.log, p.faults.tag, kKScale, head, scale_of(p.paging.k, head)) &
+                     check_scale(p.faults.log, p.faults.tag, kVScale, head, scale_of(p.paging.v, head)));
 }

@@ -48,7 +48,7 @@ struct Consumer {
     const int4 a = load_shared(sm.job(q_buffer)), b = load_shared(sm.job(q_buffer) + 16);
     const int4 c = Job::HAS_MORE ? load_shared(sm.job(q_buffer) + 32) : int4{};
     const BlockBits bits = receive_block_bits(sm.job(q_buffer) + 48);
-    const int4 scales = FP8 ? load_shared(sm.job(q_buffer) + Job::SCALES_AT) : int4{};
+    const int4 scales = SCALED ? load_shared(sm.job(q_buffer) + Job::SCALES_AT) : int4{};
     if (Q_IN_REGS) {
 #pragma unroll
       for (int k = 0; k < DIM / 16; ++k) load_fragment(q[k], sm.q(q_buffer) + fragment_offset(k));
@@ -63,8 +63,8 @@ struct Consumer {
       job.blocks.trailing = uniform(c.z);
       job.blocks.slot = uniform(c.w);
     }
-    job.key_scale = FP8 ? __int_as_float(uniform(scales.x)) : 1;
-    job.value_scale = FP8 ? __int_as_float(uniform(scales.y)) : 1;
+    job.key_scale = SCALED ? __int_as_float(uniform(scales.x)) : 1;
+    job.value_scale = SCALED ? __int_as_float(uniform(scales.y)) : 1;
     if (Q_IN_REGS) pin(q);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -143,7 +143,7 @@ struct Consumer {
   template <BlockOrder ORDER>
   FV_INLINE void online_softmax(int block, FullKeys full) {
 #pragma unroll
-    for (int i = 0; FP8 && i < BLOCK_N / 2; ++i) s[i] *= job.key_scale;
+    for (int i = 0; SCALED && i < BLOCK_N / 2; ++i) s[i] *= job.key_scale;
     apply_score_steps(s, p, rows, block * BLOCK_N, mask, job.is_partial(block));
     if (HAS_MASK_FUNCTION && job.is_partial(block)) apply_mask_function(block);
     if (!full.cover(block * BLOCK_N, BLOCK_N)) mask_by_position(s, p, rows, block * BLOCK_N, {job.keys, job.keys});
@@ -209,7 +209,7 @@ struct Consumer {
       if (done.flags & Job::CONTINUES) return carry.keep(softmax, o);
       end_rows(done);
     }
-    if (FP8) {  // The product of the factor and the scale could overflow.
+    if (SCALED) {  // The product of the factor and the scale could overflow.
 #pragma unroll
       for (int i = 0; i < DIM_V / 2; ++i) o[i] *= factors[row_of(i)];
       factors[0] = factors[1] = done.value_scale;

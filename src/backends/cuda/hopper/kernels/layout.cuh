@@ -43,7 +43,7 @@ struct Job {
   // The message may go on with the number of the first row within its sequence, `blocks` and the scales.
   static constexpr bool HAS_MORE = NEEDS_SCORE_INDEX || HAS_BLOCK_MASK;
   static constexpr int SCALES_AT = 32 + (HAS_MORE ? 16 : 0) + (HAS_BLOCK_MASK ? 16 : 0),
-                       BYTES = SCALES_AT + (FP8 ? 16 : 0);
+                       BYTES = SCALES_AT + (SCALED ? 16 : 0);
 
   FV_INLINE bool is_segment() const { return flags & (RESUMES | CONTINUES); }
   FV_INLINE bool follows() const { return HAS_BLOCK_MASK && flags & FOLLOWS; }

@@ -34,7 +34,7 @@ struct Scheduler {
     } else {
       t = tile_at<BLOCK_M, TILE_UNIT>(p, index, per_head, 1);
     }
-    flags = t.bad || (FP8 && t.keys != Job::NONE && !check_scales(p, kv_head())) ? Job::BAD : 0;
+    flags = t.bad || (SCALED && t.keys != Job::NONE && !check_scales(p, kv_head())) ? Job::BAD : 0;
   }
 
   FV_INLINE void start_next_segment() {
@@ -87,7 +87,7 @@ struct Scheduler {
       store_shared(sm.job(buffer) + 16, {row + t.offset - t.first_key, t.first_key, keys, flags});
       if (Job::HAS_MORE) store_shared(sm.job(buffer) + 32, {row, blocks.of_tile, blocks.trailing, blocks.slot});
       send(sm.job(buffer) + 48, blocks.bits);
-      if (FP8) store_shared(sm.job(buffer) + Job::SCALES_AT, scales);
+      if (SCALED) store_shared(sm.job(buffer) + Job::SCALES_AT, scales);
       sm.q_full(buffer).arrive_expecting(keys != Job::NONE ? Q_BYTES : 0);
       if (keys != Job::NONE) Mapped<64, QK_PANELS>{q_map, p.q}.load(sm.q(buffer), rows, sm.q_full(buffer));
     }
