@@ -44,6 +44,7 @@ struct Launch {
   /// threads each only move a few rows.
   double cost = 0;
   bool users_kernel = false;  ///< Its time is not known.
+  int cluster_rows = 1;       ///< On CUDA from sm_90: so many groups that are neighbours in y make a cluster.
 };
 
 /// Memory that stays on the device. Its last owner may let go of it while launches that use it are still queued.

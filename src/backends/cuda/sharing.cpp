@@ -83,7 +83,7 @@ std::optional<SharingPlan> plan_sharing(const AttentionProblem& problem, const P
   if (plan.stream_k_ctas == 0 || !gpu::may_share_prefixes(problem)) return std::nullopt;
   SharingPlan sharing = {plan, plan_shared_tiles(problem, limits, overrides)};
   Plan &own = sharing.own, &shared = sharing.shared;
-  own.defines.add("PREFIXES", abi::kOwnKeys).add("ADMITS_LATE", 1);
+  own.defines.add("PREFIXES", abi::kOwnKeys);
   shared.defines.add("PREFIXES", abi::kSharedKeys);
   // The two kernels can divide the SMs if a CTA of either fills one, and one's launch can overlap the other's.
   // With an fp8 cache that is slower.

@@ -27,12 +27,13 @@ struct Plan {
   int resident = 1;         ///< CTAs on an SM at once
   bool block_mask = false;  ///< Whether one is built for the kernel
 
-  int64_t pack = 1;       ///< Query heads that share a tile; see AttentionParams
-  int64_t chunks = 1;     ///< CTAs that divide a tile's result columns
-  int chunk_columns = 0;  ///< The columns of each, in the forward pass
-  int64_t splits = 1;     ///< Split-KV: CTAs that divide a tile's keys
-  int stream_k_ctas = 0;  ///< If not 0, the CTAs that divide a head's keys under stream-K
-  int teams = 1;          ///< Of a CTA; see kernels/split_kv/stream_k.cuh
+  int64_t pack = 1;                  ///< Query heads that share a tile; see AttentionParams
+  int64_t chunks = 1;                ///< CTAs that divide a tile's result columns
+  int chunk_columns = 0;             ///< The columns of each, in the forward pass
+  int64_t splits = 1;                ///< Split-KV: CTAs that divide a tile's keys
+  bool combines_in_cluster = false;  ///< Those CTAs make a cluster, and need no second launch
+  int stream_k_ctas = 0;             ///< If not 0, the CTAs that divide a head's keys under stream-K
+  int teams = 1;                     ///< Of a CTA; see kernels/split_kv/stream_k.cuh
 };
 
 /// Whether a call has so few queries that it is bound by reading the keys.

@@ -150,10 +150,12 @@ void launch_split_kv(Call& call, const AttentionProblem& problem, const Plan& pl
   const auto library = call.compile(*plan.source, plan.defines);
   abi::SplitKvParams params = prepare(call, problem, plan);
   const uint64_t work_tiles = count_tiles(params) * params.chunks;
-  if (plan.splits > 1) params.partials = allocate_partials(call, plan, work_tiles * params.splits * plan.tile_rows);
-  launch_with_functions(call, problem, library->kernel("attention"), launch_of(plan, {work_tiles, params.splits}),
-                        params);
-  if (plan.splits > 1) {
+  const bool combines_after = plan.splits > 1 && !plan.combines_in_cluster;
+  if (combines_after) params.partials = allocate_partials(call, plan, work_tiles * params.splits * plan.tile_rows);
+  runtime::Launch launch = launch_of(plan, {work_tiles, params.splits});
+  if (plan.combines_in_cluster) launch.cluster_rows = static_cast<int>(plan.splits);
+  launch_with_functions(call, problem, library->kernel("attention"), launch, params);
+  if (combines_after) {
     const int64_t rows = std::min<int64_t>(plan.tile_rows, problem.seq_q * plan.pack);
     launch_with_functions(
         call, problem, library->kernel("combine_splits"),

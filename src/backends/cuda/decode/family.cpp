@@ -62,6 +62,19 @@ void fill_each_sm(const Request& request, Plan& plan) {
   split_keys(request.problem, request.limits, plan);
 }
 
+/// In a small call, a second launch to combine the splits would be much of the time.
+void combine_in_cluster(const Request& request, Plan& plan) {
+  const AttentionProblem& problem = request.problem;
+  if (request.limits.architecture != 90 || problem.deterministic || plan.splits == 1) return;
+  const int64_t splits = std::min<int64_t>(plan.splits, abi::kMostClusterSplits);
+  const bool stays_short = splits == plan.splits || typical_keys(problem) <= 2 * splits * plan.tile_keys;
+  // Clusters do not pack the SMs tightly, so a fuller grid could take a second wave.
+  const int64_t tiles = count_batch_heads(problem, plan.pack) * tiles_per_head(problem, plan.pack, kRows);
+  if (!stays_short || tiles * splits > request.limits.processors) return;
+  plan.splits = splits;
+  plan.combines_in_cluster = true;
+}
+
 Plan plan_forward(const Request& request) {
   static const runtime::Source source = embedded_source("backends/cuda/decode/kernels/attention.cu");
   const AttentionProblem& problem = request.problem;
@@ -78,6 +91,7 @@ Plan plan_forward(const Request& request) {
   plan.resident = count_residents(plan, request.limits);
   split_keys(problem, request.limits, plan);
   if (plan.stream_k_ctas > 0) fill_each_sm(request, plan);
+  combine_in_cluster(request, plan);
   if (problem.paging) {
     plan.defines.add("PAGED", 1).add("KEY_STEP", run).add("STREAM_K", plan.stream_k_ctas > 0).add("TEAMS", plan.teams);
   }

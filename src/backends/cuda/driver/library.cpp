@@ -16,8 +16,8 @@ using Kind = runtime::Argument::Kind;
 constexpr runtime::Extent kMaxGroups = {0x7fffffff, 0xffff, 0xffff}, kMaxGroupSize = {1024, 1024, 64};
 // CUfunction_attribute
 constexpr int kMaxThreads = 0, kStaticShared = 1, kMaxDynamicShared = 8;
-// CUlaunchAttributeID. A graph can capture it from CUDA 12.3 on.
-constexpr int kProgrammaticSerialization = 6, kCapturesOverlap = 12030;
+// CUlaunchAttributeID. A graph can capture the second from CUDA 12.3 on.
+constexpr int kClusterDimension = 4, kProgrammaticSerialization = 6, kCapturesOverlap = 12030;
 
 std::array<unsigned, 3> narrow(const runtime::Extent& extent) {
   return {static_cast<unsigned>(extent.x), static_cast<unsigned>(extent.y), static_cast<unsigned>(extent.z)};
@@ -78,13 +78,13 @@ class Kernel final : public runtime::Kernel {
                                                          : argument.data;
       slots[i] = argument.kind == Kind::value ? argument.data : &slots[count + i];
     }
-    static constexpr LaunchAttribute kOverlap = {kProgrammaticSerialization, {1}};
-    const LaunchConfig config = {narrow(launch.groups),
-                                 narrow(launch.group_size),
-                                 static_cast<unsigned>(launch.group_memory),
-                                 launch.stream,
-                                 &kOverlap,
-                                 launch.overlaps && can_overlap_ ? 1U : 0U};
+    std::array<LaunchAttribute, 2> attributes;
+    unsigned used = 0;
+    if (launch.overlaps && can_overlap_) attributes[used++] = {kProgrammaticSerialization, {1}};
+    if (launch.cluster_rows > 1) attributes[used++] = {kClusterDimension, {1, launch.cluster_rows, 1}};
+    const LaunchConfig config = {
+        narrow(launch.groups), narrow(launch.group_size), static_cast<unsigned>(launch.group_memory),
+        launch.stream,         attributes.data(),         used};
     const Driver& api = driver();
     const ContextScope scope(context_);
     api.check(api.launch(&config, function_, slots.data(), nullptr), "launching a kernel");

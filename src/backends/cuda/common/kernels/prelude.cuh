@@ -102,11 +102,7 @@ FV_INLINE float quad_sum(float x) {
 FV_INLINE void await_earlier_kernel() {
   if (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
-// With the macro ADMITS_LATE, the next kernel can read what the earlier one wrote without waiting for this one.
 FV_INLINE void admit_next_kernel() {
-#ifdef ADMITS_LATE
-  await_earlier_kernel();
-#endif
   if (__CUDA_ARCH__ >= 900) asm volatile("griddepcontrol.launch_dependents;");
 }
 

@@ -18,6 +18,7 @@
 #include "backends/cuda/common/kernels/mma.cuh"
 #include "backends/cuda/common/kernels/scores.cuh"
 #include "backends/cuda/common/kernels/split_kv/combine.cuh"
+#include "backends/cuda/decode/kernels/cluster_combine.cuh"
 #include "backends/cuda/decode/kernels/key_runs.cuh"
 #include "backends/cuda/decode/kernels/prefetch.cuh"
 
@@ -188,7 +189,8 @@ FV_INLINE void combine_warps(const SplitKvParams& p, const Split& split, const W
 #pragma unroll
   for (float& value : o) value *= value_scale;
   if (split.partials.count == 1) return combined.store(p, split.work, split.work.place(p, row), column);
-  float* to = split.partials.at(p, row, split.number);
+  const ClusterCombine cluster = {p};
+  float* to = cluster.is_on() ? cluster.place(row, split.number) : split.partials.at(p, row, split.number);
   if (column < DIM_V) *reinterpret_cast<float4*>(to + column) = {o[0], o[1], o[2], o[3]};
   if (lane == 0) *reinterpret_cast<float2*>(to + DIM_V) = {combined.row_max, combined.sum};
 }
@@ -201,20 +203,24 @@ FV_INLINE void await_team(int team) {
 extern "C" __global__ void __launch_bounds__(32 * WARPS * TEAMS, 1) attention(const __grid_constant__ SplitKvParams p) {
   extern __shared__ __align__(16) char memory[];
   if (PREFIXES) prefetch_last_keys(p);
-  admit_next_kernel();
+  admit_combine();
   for_each_split(p, [&](const Split& split) {
     const u32 in_cta = uniform(threadIdx.x / 32);
     const int team = TEAMS == 1 ? 0 : in_cta / WARPS, number = in_cta % WARPS, lane = threadIdx.x % 32;
     WarpResults& results = reinterpret_cast<WarpResults*>(memory)[team];
     Warp warp = {p, split.work, number, lane, shared_address(results[number]) + 16 * lane};
+    const ClusterCombine cluster = {p};
+    cluster.announce();
     warp.reset();
     if (split.first < split.end) warp.mainloop(split.first, split.end);
     __syncwarp();
     warp.write_partial(results);
     await_team(team);
+    cluster.await_start();
     const Tile& t = split.work.tile;
 #pragma unroll 1
     for (int row = warp.warp; row < min(t.rows - t.row, BLOCK_M); row += WARPS) combine_warps(p, split, results, row);
+    cluster.finish(split);
     if (PAGED) await_team(team);
   });
 }

@@ -224,7 +224,7 @@ struct Warp {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_constant__ SplitKvParams p) {
   extern __shared__ __align__(128) char memory[];
-  admit_next_kernel();
+  admit_combine();
   // A split's first copies go to Q and K, which no warp reads after the last barrier of the split before.
   for_each_split(p, [&](const Split& split) {
     Warp warp = {p, split.work, shared_address(memory), uniform(threadIdx.x / 32) * 16 * ROW_TILES};

@@ -66,7 +66,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
 #endif
   extern __shared__ __align__(1024) char memory[];
   const Shared sm = {u32(uniform(shared_address(memory)))};
-  admit_next_kernel();
+  admit_combine();
   sm.init();
   Splits splits(p);
   __syncthreads();

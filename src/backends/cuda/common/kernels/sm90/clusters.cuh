@@ -14,6 +14,17 @@ FV_INLINE void await_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+// The same barrier in two halves, which orders memory too.
+FV_INLINE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+FV_INLINE void await_arrivals() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+// The same place in the shared memory of CTA `rank`.
+template <class T>
+FV_INLINE T* in_cta(T* own, u32 rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
+  return own;
+}
+
 // Arrives at the barrier that has the same place in CTA `rank`.
 FV_INLINE void arrive_in_cluster(Barrier barrier, u32 rank, bool when) {
   asm volatile(

@@ -41,7 +41,7 @@ struct Prefixes {
 
 struct SplitKvParams : AttentionParams {
   u32 chunks, splits;  // CTAs that divide a tile's value columns, and its keys
-  float* partials;     // if a tile's keys may be split
+  float* partials;     // if a tile's keys may be split, unless a cluster combines them
   BlockMask block_mask;
 
   // Stream-K; see stream_k.cuh
@@ -54,6 +54,7 @@ struct SplitKvParams : AttentionParams {
 constexpr int kCombineThreads = 128, kCombineResidents = 8;
 // The most warps that divide a row in the combine.
 constexpr int kCombineWays = 4;
+constexpr int kMostClusterSplits = 8;  // the largest cluster that every GPU with clusters can run
 // A partial result is a row's accumulator, then its row max and its row sum, padded to 16 bytes.
 constexpr int kPartialExtra = 4;
 

@@ -25,8 +25,14 @@ FV_INLINE bool is_under_stream_k(const SplitKvParams& p) {
 #endif
 }
 
+// As a kernel starts. That for the own keys admits the next one later, once the lists that both read are ready.
+FV_INLINE void admit_combine() {
+  if (PREFIXES != kOwnKeys) admit_next_kernel();
+}
+
 struct Line {
   const SplitKvParams& p;
+  bool has_groups = false;  // of sequences that share a prefix
   const u32 per_head = tiles_per_head(p), tiles = p.batch_heads / p.head_groups * per_head;
 
   FV_INLINE WorkTile work_tile(u32 tile) const {
@@ -36,7 +42,8 @@ struct Line {
 
   // A tile's first blocks, which the shared tiles take in its place.
   FV_INLINE u32 shared_blocks(const WorkTile& work) const {
-    return PREFIXES && work.tile.keys > 0 ? u32(p.prefixes.sequences[work.tile.batch].shared_keys) / BLOCK_N : 0;
+    if (!PREFIXES || !has_groups || work.tile.keys <= 0) return 0;
+    return u32(p.prefixes.sequences[work.tile.batch].shared_keys) / BLOCK_N;
   }
 };
 
@@ -50,16 +57,16 @@ struct StreamK {
   static constexpr u32 GAP = ceil_div(64, BLOCK_N);
   static constexpr u32 SHORTEST = ceil_div(BLOCK_M > 64 ? 1024 : BLOCK_M > 16 ? 256 : 128, BLOCK_N);
 
-  const Line line;
+  Line line;
   u32 length, from;
-  u32 tile = 0;   // the next,
-  u32 start = 0;  // and where it starts
+  u32 tile = 0;  // the next,
+  u32 start;     // and where it starts
 
   FV_INLINE u32 room_for(const WorkTile& work) const { return max(work.blocks() - line.shared_blocks(work), 1u); }
 
-  // The launch may overlap that of a kernel which lists the tiles.
+  // The launch may overlap that of a kernel which lists the tiles. With shared prefixes, that one has long ended.
   FV_INLINE static Line await_line(const SplitKvParams& p) {
-    await_earlier_kernel();
+    if (!PREFIXES) await_earlier_kernel();
     return {p};
   }
 
@@ -68,16 +75,31 @@ struct StreamK {
   // to read at the memory's speed.
   FV_INLINE u32 count_ctas(u32 blocks) const {
     const SplitKvParams& p = line.p;
-    if (PREFIXES && p.prefixes.counts[kPrefixTileCount] > 0) return min(gridDim.y, p.prefixes.counts[kPrefixOwnPlaces]);
+    if (PREFIXES && line.has_groups) return min(gridDim.y, p.prefixes.counts[kPrefixOwnPlaces]);
     if (p.prefill_cost == 0) return gridDim.y;
     constexpr float kLeastShare = 0.44f;
     const float prefill = p.prefill_cost * __uint_as_float(p.packed_tile_count[kUnlistedScores]);
     return max(__float2uint_rn(gridDim.y * fmaxf(kLeastShare, __fdividef(blocks, blocks + prefill))), 1u);
   }
 
-  // A prefix sum over the tiles' lengths, in which each thread measures a few, finds where the team's range begins.
+  // While the groups are being found, the line is divided as if there were none, and then again if there are.
   FV_INLINE explicit StreamK(const SplitKvParams& p) : line(await_line(p)) {
     if (!is_under_stream_k(p)) return;
+#pragma unroll 1
+    for (;;) {
+      find_range();
+      if (!PREFIXES || line.has_groups) break;
+      await_earlier_kernel();
+      admit_next_kernel();
+      line.has_groups = __syncthreads_or(p.prefixes.counts[kPrefixTileCount] > 0);
+      if (!line.has_groups) break;
+    }
+    if (!PREFIXES) record(team(), {});
+  }
+
+  // A prefix sum over the tiles' lengths, in which each thread measures a few, finds where the team's range begins.
+  FV_INLINE void find_range() {
+    tile = start = 0;
     constexpr int ALL_WARPS = TEAMS * WARPS;
     __shared__ u32 throughs[ALL_WARPS][32];
     const u32 lane = threadIdx.x % 32, each = (line.tiles + 32 * ALL_WARPS - 1) / (32 * ALL_WARPS);
@@ -106,7 +128,6 @@ struct StreamK {
       tile += passed * each;
       if (passed > 0) start += throughs[warp][passed - 1];
     }
-    if (!PREFIXES) record(team(), {});
   }
 
   // Within the line.
