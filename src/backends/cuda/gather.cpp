@@ -16,7 +16,7 @@ constexpr int64_t kPage = abi::kGatheredPage, kColumns = kVectorBytes / 2;
 
 /// Those that the scratch cache has. It is bounded by what the batch can need, and by the output's size.
 int64_t count_pages(const AttentionProblem& problem, int64_t least_queries) {
-  constexpr int64_t kOutputs = 8, kMostBytes = 256 << 20;
+  constexpr int64_t kOutputs = 32, kMostBytes = 256 << 20;
   const int64_t prompts = std::min(problem.batch, problem.seq_q / least_queries);
   const int64_t keys = std::min(problem.seq_k, problem.window_left + problem.seq_q + kPage);
   const int64_t out_bytes = 2 * problem.seq_q * problem.heads * problem.dim_v;
@@ -85,7 +85,7 @@ std::optional<GatherPlan> plan_gather(const AttentionProblem& problem, const Pla
   if (overrides.tiles || (on_hopper && !hopper::copies_rows(problem))) return std::nullopt;
 
   // Gathering a key takes about as long as so many rows of queries lose by reading it in place.
-  const int64_t least_rows = on_hopper ? 1024 : 256;
+  const int64_t least_rows = on_hopper ? 512 : 256;
   const int64_t least_queries = std::max(ceil_div(least_rows * problem.kv_heads, problem.heads), kFewQueries + 1);
   const int64_t pages = count_pages(problem, least_queries);
   if (pages == 0) return std::nullopt;

@@ -50,9 +50,10 @@ Plan plan_shared_tiles(const AttentionProblem& problem, const runtime::Limits& l
 }
 
 /// More would delay the kernels that find the groups.
-int count_prefetched_keys(const AttentionProblem& problem) {
+int count_prefetched_keys(const AttentionProblem& problem, const Plan& own) {
   constexpr int64_t kBytes = 4 << 20, kMost = 128;
-  const int64_t each = problem.batch * problem.kv_heads * (problem.dim + problem.dim_v) * size_of(problem.k.dtype);
+  const int64_t sequences = std::min<int64_t>(problem.batch, int64_t{own.stream_k_ctas} * own.teams);
+  const int64_t each = sequences * problem.kv_heads * (problem.dim + problem.dim_v) * size_of(problem.k.dtype);
   return static_cast<int>(std::min(kBytes / each, kMost));
 }
 
@@ -73,7 +74,7 @@ abi::Prefixes find_prefixes(Call& call, const AttentionProblem& problem, const S
           .sequences = reinterpret_cast<const abi::PrefixSequence*>(words + lists.sequences),
           .groups = reinterpret_cast<const abi::PrefixGroup*>(words + lists.groups),
           .batch = static_cast<u32>(problem.batch),
-          .prefetched_keys = count_prefetched_keys(problem)};
+          .prefetched_keys = count_prefetched_keys(problem, plan.own)};
 }
 
 }  // namespace

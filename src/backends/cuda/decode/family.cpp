@@ -31,10 +31,22 @@ int run_of(const AttentionProblem& problem) {
   return (padded(problem.dim) + padded(problem.dim_v)) * size_of(problem.k.dtype) > 2 * kMaxDim ? 4 : 8;
 }
 
+/// Whether a batch that does not divide evenly may well have several queries in each sequence, and the grouped family
+/// would take it at the memory's speed even if it has not.
+bool may_be_speculative(const Request& request) {
+  constexpr int64_t kMostQueries = 8, kLeastKeys = 512;
+  const AttentionProblem& problem = request.problem;
+  if (!is_pass_of_few_queries(problem) || !problem.packed() || problem.deterministic) return false;
+  return request.limits.architecture == 90 && padded(problem.dim) + padded(problem.dim_v) == 2 * kMaxDim &&
+         typical_keys(problem) >= kLeastKeys && page_orders(problem).values == abi::kByRow &&
+         problem.seq_q * heads_in_tile(problem) > kRows * problem.batch &&
+         problem.seq_q <= kMostQueries * problem.batch;
+}
+
 Reason why_not(const Request& request) {
   const AttentionProblem& problem = request.problem;
   if (request.tiles) return request.refuse("has tiles of one size, but FOVEAL_TILES is set");
-  if (typical_rows(problem, heads_in_tile(problem)) > kRows) {
+  if (typical_rows(problem, heads_in_tile(problem)) > kRows || (!request.forced && may_be_speculative(request))) {
     return request.refuse("needs up to ", kRows, " query rows for each key head, but expects more");
   }
   if (size_of(problem.dtype) != 2) return request.refuse("needs 16-bit inputs, but q is ", problem.dtype);

@@ -39,25 +39,39 @@ FV_INLINE Span paged_span(const PackedTileParams& p, int batch) {
   return {0, length, good};
 }
 
-// Whether this thread's sequence has a bad page among its keys from `first` up to `end`. Its whole warp helps to look.
+// Whether this thread's sequence has a bad page among its keys from `first` up to `end`. All threads help to look: the
+// warps take the sequences' entries in turn, a run of them at a time.
 FV_INLINE bool has_bad_page(const PackedTileParams& p, int batch, int first, int end) {
-  const int lane = threadIdx.x % 32;
-  bool found = false;
-  for (u32 waiting = __ballot_sync(ALL_LANES, first < end); waiting != 0; waiting &= waiting - 1) {
-    const int owner = __ffs(waiting) - 1, row = batch - lane + owner;
-    const u32 last = (__shfl_sync(ALL_LANES, end, owner) - 1) / p.paging.page_size;
-    i64 worst = 0;
-    bool bad = false;
-#pragma unroll 8
-    for (u32 entry = __shfl_sync(ALL_LANES, first, owner) / p.paging.page_size + lane; entry <= last; entry += 32) {
-      const i64 page = load_page(p.paging, row, entry);
-      worst = is_page(p.paging, page) ? worst : page;
-      bad |= !is_page(p.paging, page);
+  constexpr u32 LOADS = 8, RUN = 32 * LOADS;
+  __shared__ uint2 ranges[THREADS];
+  __shared__ u32 waiting[WARPS];
+  __shared__ bool found[THREADS];
+  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  ranges[threadIdx.x] = {first / p.paging.page_size, (end - 1) / p.paging.page_size};
+  waiting[warp] = __ballot_sync(ALL_LANES, first < end);
+  found[threadIdx.x] = false;
+  __syncthreads();
+  for (u32 word = 0, turn = warp; word < WARPS; ++word) {
+    for (u32 left = waiting[word]; left != 0; left &= left - 1, turn = (turn + 1) % WARPS) {
+      const int owner = 32 * word + __ffs(left) - 1, row = batch - threadIdx.x + owner;
+      const u32 last = ranges[owner].y;
+      for (u32 entry = ranges[owner].x + turn * RUN + lane; entry <= last; entry += WARPS * RUN) {
+        i64 worst = 0;
+        bool bad = false;
+#pragma unroll
+        for (u32 i = 0; i < LOADS; ++i) {
+          const i64 page = load_page(p.paging, row, min(entry + 32 * i, last));
+          worst = is_page(p.paging, page) ? worst : page;
+          bad |= !is_page(p.paging, page);
+        }
+        if (!bad) continue;
+        report_index(p.faults, kBlockTable, row, worst);
+        found[owner] = true;
+      }
     }
-    if (bad) report_index(p.faults, kBlockTable, row, worst);
-    found |= any_lane(bad) && lane == owner;
   }
-  return found;
+  __syncthreads();
+  return found[threadIdx.x];
 }
 
 // Hands out a tensor's rows to the sequences in order.

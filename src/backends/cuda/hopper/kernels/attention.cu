@@ -50,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
   if (HAS_BLOCK_MASK) await_earlier_kernel();
 
   if (warp < 4) {
-    shrink_registers<PRODUCER_REGS + GROUPS * LENT_REGS>();
+    shrink_registers<producer_registers(GROUPS) + GROUPS * LENT_REGS>();
     if constexpr (COPIES_ROWS) {
       if (warp == 0) RowLoader<false>{p, sm}.run();
       if (warp == 3) RowLoader<true>{p, sm}.run();
@@ -61,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
     if (warp == 1 && elect_one()) Scheduler{p, sm, q_map}.run();
     if (STAGED_OUTPUT && warp == 2 && elect_one()) store_outputs(p, sm, o_map);
   } else {
-    grow_registers<CONSUMER_REGS - LENT_REGS>();
+    grow_registers<consumer_registers(GROUPS) - LENT_REGS>();
     Consumer{p, sm, warp / 4 - 1, warp % 4, int(threadIdx.x % 32)}.run();
   }
 }

@@ -34,10 +34,10 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
   __syncthreads();
 
   if (warp < 4) {
-    shrink_registers<PRODUCER_REGS>();
+    shrink_registers<producer_registers(GROUPS)>();
     if (warp == 0 && elect_one()) Loader{p, maps, sm}.run();
   } else {
-    grow_registers<CONSUMER_REGS>();
+    grow_registers<consumer_registers(GROUPS)>();
     if (!PAIRED || group == 0) {
       Consumer<true, !PAIRED>{p, maps, sm, group, warp % 4, lane}.run();
     } else {

@@ -24,6 +24,7 @@ struct Blocks {
   FV_INLINE int count_among(u64) const { return 0; }
   // False once there are none left.
   FV_INLINE bool advance() { return --last >= 0; }
+  FV_INLINE int take_run(u64) { return 0; }
 };
 
 // With a block mask: the visible blocks among the first `keys` keys, or else the first visible one. The set for fewer
@@ -45,5 +46,13 @@ struct Blocks<true> {
     bits ^= u64(1) << last;
     last = 63 - __clzll(bits);
     return bits != 0;
+  }
+  // Passes over the blocks after this one for as long as they are `wanted`, and counts them.
+  FV_INLINE int take_run(u64 wanted) {
+    const u64 own = u64(1) << last, others = (bits ^ own) & ~wanted;
+    const u64 left = others ? bits & ~u64(0) >> __clzll(others) : 0;
+    const int count = __popcll(bits ^ left) - 1;
+    bits = left | own;
+    return count;
   }
 };

@@ -12,7 +12,11 @@
 constexpr bool Q_AHEAD = Q_STAGES == 2 || Q_IN_REGS;  // the next tile's Q can be loaded before this one's last product
 
 enum Products { NO_PRODUCT, PV_ONLY, QK_ONLY, PV_AND_QK };
-enum BlockOrder { FIRST_BLOCK, LATER_BLOCK };
+// A plain block is a later one that nothing masks.
+enum BlockKind { FIRST_BLOCK, LATER_BLOCK, PLAIN_BLOCK };
+
+// Two groups have no time to spare for asking whether each block is masked, so plain ones get a loop of their own.
+constexpr bool HAS_PLAIN_RUNS = GROUPS == 2 && HAS_MASK_FUNCTION && !POSITIONAL && !DROPOUT && Q_AHEAD;
 
 // Descriptors live in uniform registers, so whatever leads to them or to a branch passes through uniform(). When ptxas
 // gives up on that, which spills also provoke, the machine code has R2UR between the HGMMAs.
@@ -140,16 +144,29 @@ struct Consumer {
     stored_mask.load(p.schedule.stored, --job.blocks.slot);
   }
 
-  template <BlockOrder ORDER>
+  template <BlockKind KIND>
   FV_INLINE void online_softmax(int block, FullKeys full) {
 #pragma unroll
     for (int i = 0; SCALED && i < BLOCK_N / 2; ++i) s[i] *= job.key_scale;
     apply_score_steps(s, p, rows, block * BLOCK_N, mask, job.is_partial(block));
-    if (HAS_MASK_FUNCTION && job.is_partial(block)) apply_mask_function(block);
-    if (!full.cover(block * BLOCK_N, BLOCK_N)) mask_by_position(s, p, rows, block * BLOCK_N, {job.keys, job.keys});
-    if (ORDER == FIRST_BLOCK && !job.follows()) softmax.start(s, p.rate);
-    softmax.step<ORDER == FIRST_BLOCK>(s, probs, o, p.rate);
+    if (KIND != PLAIN_BLOCK) {
+      if (HAS_MASK_FUNCTION && job.is_partial(block)) apply_mask_function(block);
+      if (!full.cover(block * BLOCK_N, BLOCK_N)) mask_by_position(s, p, rows, block * BLOCK_N, {job.keys, job.keys});
+    }
+    if (KIND == FIRST_BLOCK && !job.follows()) softmax.start(s, p.rate);
+    softmax.step<KIND == FIRST_BLOCK || (KIND == LATER_BLOCK && CAUTIOUS)>(s, probs, o, p.rate);
     dropout.apply(probs, p, block * BLOCK_N);
+  }
+
+  // The plain blocks that come next. Nothing in them depends on which they are.
+  FV_INLINE void take_plain_run(Blocks<>& blocks, FullKeys full, bool& add) {
+    const auto before = [](int block) { return block <= 0 ? 0 : ~u64(0) >> max(kSegmentBlocks - block, 0); };
+    const u64 covered = before(full.end / BLOCK_N) & ~before(WINDOW ? ceil_div(full.first, BLOCK_N) : 0);
+#pragma unroll 1
+    for (int left = blocks.take_run(covered & ~job.blocks.bits.partial); left > 0; --left, add = true) {
+      mma_step<PV_AND_QK>(add, blocks);
+      online_softmax<PLAIN_BLOCK>(0, full);
+    }
   }
 
   // The rows' normalising factors and log-sum-exps. Unless there are segments to combine, this comes before the last P
@@ -265,7 +282,9 @@ struct Consumer {
 
       const FullKeys full = FullKeys::of(p, job.position, job.position + 63, job.keys);
       online_softmax<FIRST_BLOCK>(blocks.last, full);
-      for (add = job.follows(); blocks.advance(); add = true) {
+      for (add = job.follows();; add = true) {
+        if (HAS_PLAIN_RUNS) take_plain_run(blocks, full, add);
+        if (!blocks.advance()) break;
         mma_step<PV_AND_QK>(add, blocks);
         online_softmax<LATER_BLOCK>(blocks.last, full);
       }

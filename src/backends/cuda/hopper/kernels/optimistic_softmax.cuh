@@ -12,12 +12,14 @@
 constexpr int WEIGHT_BIAS = ELEMENT == kFloat16 ? 0 : -56;
 constexpr float SUM_LIMIT = ELEMENT == kFloat16 ? 0x1p15f : 0.75f / (4 * ceil_div(SEGMENT_KEYS, BLOCK_N));
 
+// Whether a score may depend on its position, other than by being hidden by the mask function or a window.
+constexpr bool POSITIONAL = MASK != kAbsent || PRESETS_ARE_POSITIONAL || HAS_SCORE_FUNCTION;
 // A mask, ALiBi or a function can leave a row without a usable row max for many blocks. A warp then skips the
 // optimistic attempt, at the price of a branch in each block.
-constexpr bool CAUTIOUS = MASK != kAbsent || PRESETS_ARE_POSITIONAL || HAS_SCORE_FUNCTION || HAS_MASK_FUNCTION;
+constexpr bool CAUTIOUS = POSITIONAL || HAS_MASK_FUNCTION;
 // bfloat16 has the range for a poor guess, so its first row max is only the highest of a few scores.
 constexpr int GUESSED_KEYS = BLOCK_N < 32 ? BLOCK_N : 32;
-constexpr bool GUESSES = !CAUTIOUS && ELEMENT == kBfloat16;
+constexpr bool GUESSES = !POSITIONAL && ELEMENT == kBfloat16;
 
 struct OptimisticSoftmax : OnlineSoftmax<WEIGHT_BIAS> {
   Shift next;         // infinite if it is unsafe, so that the attempt fails
@@ -45,11 +47,12 @@ struct OptimisticSoftmax : OnlineSoftmax<WEIGHT_BIAS> {
     }
   }
 
-  template <bool FIRST, int N, int M>
+  // With SKIPS, there is no attempt if it is known to fail.
+  template <bool SKIPS, int N, int M>
   FV_INLINE void step(float (&s)[N], u32 (&probs)[N / 8][4], float (&o)[M], float rate) {
     const auto keep = [&](int i, float a, float b) { pair_at(probs, i) = pack<ELEMENT>(a, b); };
     float total[2];
-    bool again = (FIRST || CAUTIOUS) && unsafe_shift;
+    bool again = SKIPS && unsafe_shift;
     if (__builtin_expect(!again, 1)) {
       exponentiate(s, rate, next, total, keep);
       pin(probs);

@@ -10,9 +10,9 @@ FV_INLINE bool elect_one() {
   return chosen;
 }
 
-// One warpgroup of producers and GROUPS of consumers share the SM's registers.
-constexpr int PRODUCER_REGS = GROUPS == 2 ? 40 : 32;
-constexpr int CONSUMER_REGS = GROUPS == 2 ? 232 : GROUPS == 3 ? 160 : 112;
+// One warpgroup of producers and `groups` of consumers share the SM's registers.
+FV_INLINE constexpr int producer_registers(int groups) { return groups == 2 ? 40 : 32; }
+FV_INLINE constexpr int consumer_registers(int groups) { return groups == 2 ? 232 : groups == 3 ? 160 : 112; }
 
 template <int N>
 FV_INLINE void grow_registers() {

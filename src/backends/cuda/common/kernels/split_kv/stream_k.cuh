@@ -51,14 +51,18 @@ struct Line {
 #include "backends/cuda/common/kernels/split_kv/shared_tiles.cuh"
 using StreamK = SharedTiles;
 #else
-// Goes through a team's range of its line: `length` blocks, starting at `from`. The plan keeps a line within 31 bits.
+// Goes through a team's range of its line, which is the blocks from `from` up to `to`. The plan keeps a line within 31
+// bits.
 struct StreamK {
   // In blocks: a gap after each tile stands for the time to start and finish it.
   static constexpr u32 GAP = ceil_div(64, BLOCK_N);
   static constexpr u32 SHORTEST = ceil_div(BLOCK_M > 64 ? 1024 : BLOCK_M > 16 ? 256 : 128, BLOCK_N);
 
   Line line;
-  u32 length, from;
+  // A range's length has `shift` bits of fraction. Rounded to whole blocks, it would drift past the ends of equally
+  // long sequences, and leave the last teams idle.
+  u32 length, shift;
+  u32 from, to;
   u32 tile = 0;  // the next,
   u32 start;     // and where it starts
 
@@ -119,8 +123,10 @@ struct StreamK {
 #pragma unroll
     for (const auto& warp : throughs) total += warp[31];
     const u32 teams = TEAMS * count_ctas(total);
-    length = max((total + teams - 1) / teams, SHORTEST);
-    from = min(team(), teams) * length;
+    shift = min(__clz(total) - 1, 8);
+    length = max(((total << shift) + teams - 1) / teams, SHORTEST << shift);
+    from = min(team(), teams) * length >> shift;
+    to = team() < teams ? (team() + 1) * length >> shift : from;
     u32 passed = 32;
 #pragma unroll 1
     for (int warp = 0; warp < ALL_WARPS && passed == 32; ++warp) {
@@ -129,6 +135,8 @@ struct StreamK {
       if (passed > 0) start += throughs[warp][passed - 1];
     }
   }
+
+  FV_INLINE u32 team_with(u32 block) const { return (((block + 1) << shift) - 1) / length; }
 
   // Within the line.
   FV_INLINE static u32 team() { return TEAMS == 1 ? blockIdx.y : blockIdx.y * TEAMS + threadIdx.x / (32 * WARPS); }
@@ -156,16 +164,16 @@ struct StreamK {
   // Gives the next split, if there is one. Without stream-K, the CTA has the one that its place in the grid gives.
   FV_INLINE bool next(Split& split) {
     if (!is_under_stream_k(line.p)) return tile++ == 0 && split.find(line.p);
-    while (tile < line.tiles && start < from + length) {
+    while (tile < line.tiles && start < to) {
       split.work = line.work_tile(tile);
       const u32 begin = start, end = begin + room_for(split.work);
       start = end + GAP;
       ++tile;
       if (end <= from) continue;
-      const u32 first_team = begin / length, splits = (end - 1) / length - first_team + 1;
+      const u32 first_team = team_with(begin), splits = team_with(end - 1) - first_team + 1;
       const u32 skipped = line.shared_blocks(split.work);
       split.first = skipped + max(from, begin) - begin;
-      split.end = min(skipped + from + length - begin, split.work.blocks());
+      split.end = min(skipped + to - begin, split.work.blocks());
       split.number = team() - first_team;
       split.partials = place_results(split.work.tile, first_team, splits, skipped > 0);
       return true;
