@@ -32,26 +32,27 @@ void Kernel::launch(const Launch& launch, std::span<const Argument> arguments) c
 }
 
 std::shared_ptr<Library> Device::compile(const Source& source, const Defines& defines) {
-  const std::string key = source.digest() + defines.text();
+  const std::tuple<size_t, std::string_view, std::string_view> key = {defines.text().size(), source.digest(),
+                                                                      defines.text()};
   std::unique_lock lock(mutex_);
-  std::shared_ptr<Entry>& slot = entries_[key];
-  if (!slot) slot = std::make_shared<Entry>();
-  if (slot->library) return slot->library;
-  const std::shared_ptr<Entry> entry = slot;
+  auto found = entries_.find(key);
+  if (found == entries_.end()) found = entries_.emplace(key, std::make_shared<Entry>()).first;
+  if (found->second->library) return found->second->library;
+  const std::shared_ptr<Entry> entry = found->second;
   lock.unlock();
 
   const std::lock_guard compiling(entry->compiling);
   lock.lock();
   if (entry->library) return entry->library;
   lock.unlock();
-  std::shared_ptr<Library> library = make_library(key, source, defines);
+  std::shared_ptr<Library> library = make_library(source, defines);
   lock.lock();
   return entry->library = std::move(library);
 }
 
-std::shared_ptr<Library> Device::make_library(const std::string& key, const Source& source, const Defines& defines) {
+std::shared_ptr<Library> Device::make_library(const Source& source, const Defines& defines) {
   const auto start = std::chrono::steady_clock::now();
-  const std::string tools = toolchain(), disk_key = concat(key, '\n', tools);
+  const std::string tools = toolchain(), disk_key = concat(source.digest(), defines.text(), '\n', tools);
   std::optional<std::string> binary = tools.empty() ? std::nullopt : read_cached(disk_key);
   const bool cached = binary.has_value();
   if (!cached) {

@@ -3,13 +3,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
-#include <unordered_map>
+#include <tuple>
 
 #include "runtime/source.h"
 
@@ -151,10 +152,12 @@ class Device {
     std::shared_ptr<Library> library;  ///< Guarded by the device's mutex
   };
 
-  std::shared_ptr<Library> make_library(const std::string& key, const Source& source, const Defines& defines);
+  std::shared_ptr<Library> make_library(const Source& source, const Defines& defines);
 
   std::mutex mutex_;
-  std::unordered_map<std::string, std::shared_ptr<Entry>> entries_;
+  /// By the macros' length, the source's digest and the macros. Those hold the text of a call's functions, which would
+  /// take longer to hash than a kernel takes to launch, and the length settles most comparisons.
+  std::map<std::tuple<size_t, std::string, std::string>, std::shared_ptr<Entry>, std::less<>> entries_;
 };
 
 }  // namespace foveal::runtime
