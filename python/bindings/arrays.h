@@ -5,6 +5,7 @@
 #include <nanobind/ndarray.h>
 
 #include <optional>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -52,6 +53,7 @@ class Arrays {
   TensorView meta_view(std::string_view name, const nb::dict& facts);
   DType dtype(std::string_view name, nb::dlpack::dtype type) const;
   Device device(std::string_view name, nb::dlpack::device place) const;
+  void* workspace(nb::handle like, size_t bytes);
 
   std::string_view operation_;
   nb::handle adapter_;
@@ -59,6 +61,7 @@ class Arrays {
   bool is_torch_;
   std::vector<nb::object> objects_;
   std::vector<nb::ndarray<nb::ro>> arrays_;
+  std::span<char> spare_;  ///< What is left of the workspace that small buffers share
   MpsTensors mps_;
 };
 

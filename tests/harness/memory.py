@@ -36,6 +36,7 @@ def guarded_allocations():
         empty_float32=lambda like, shape: allocate(like, shape, torch.float32),
         empty_gradient=allocate_gradient,
         workspace=lambda like, size: allocate(like, (size,), torch.uint8, 0xFF),
+        LEAST_WORKSPACE=0,  # Each buffer gets its own guards.
     ):
         yield
     for buffer, poison in guards:

@@ -8,7 +8,10 @@ DLPACK_CODES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e5m2": 12}
 
 
 class Adapter(Protocol):
-    """A module that serves one kind of array. torch's adds `current_stream`, `share_thread_count` and `workspace`."""
+    """A module that serves one kind of array.
+
+    torch's adds `current_stream`, `share_thread_count`, `workspace` and `LEAST_WORKSPACE`.
+    """
 
     @property
     def Array(self) -> type[Any]: ...  # noqa: N802

@@ -1,5 +1,6 @@
 """The adapter for torch tensors."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ IS_TORCH = True
 DTYPES = torch.float32, torch.float16, torch.bfloat16
 # The types whose operations torch runs itself. Any other may wrap tensors, stand for them, or want to see the call.
 PLAIN_TYPES: list[type] = [Tensor, torch.nn.Parameter]
+# In bytes. A call's small scratch buffers share an allocation, unless torch is set up for a memory checker.
+LEAST_WORKSPACE = 0 if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1" else 16384
 
 # The public way builds a Stream object, which takes longer than a small kernel runs.
 current_stream: Callable[[int], int] = getattr(
