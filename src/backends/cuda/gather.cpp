@@ -81,11 +81,12 @@ std::optional<GatherPlan> plan_gather(const AttentionProblem& problem, const Pla
                                       const Overrides& overrides) {
   // Whether a sequence fits depends on the others, and the two kernels round differently.
   if (!problem.paging || is_pass_of_few_queries(problem) || problem.deterministic) return std::nullopt;
+  if (problem.has_integer_cache()) return std::nullopt;
   const bool on_hopper = plan.family == &kHopperFamily;
   if (overrides.tiles || (on_hopper && !hopper::copies_rows(problem))) return std::nullopt;
 
   // Gathering a key takes about as long as so many rows of queries lose by reading it in place.
-  const int64_t least_rows = on_hopper ? 512 : 256;
+  const int64_t least_rows = on_hopper ? 1024 : 256;
   const int64_t least_queries = std::max(ceil_div(least_rows * problem.kv_heads, problem.heads), kFewQueries + 1);
   const int64_t pages = count_pages(problem, least_queries);
   if (pages == 0) return std::nullopt;

@@ -132,14 +132,14 @@ def prompts(gpu, dtype, name, lengths, queries):
 @with_dtypes("name", GATHERED_FORMS, gpu=[torch.bfloat16])
 def test_long_prompts_from_caches_that_are_gathered_first(gpu, name, dtype):
     """The scratch cache has no room for the first prompt, nor for all the others. Some rows are in no sequence."""
-    lengths = [120000, 700, 60000, 129, 0, *[9] * 260, 1000, 60000, 300]
-    batch = prompts(gpu, dtype, name, lengths, [70, 1, 100, 150, 70, *[0] * 260, 200, 70, 160])
+    lengths = [150000, 700, 900, 70000, 129, 0, *[9] * 260, 1000, 70000, 300]
+    batch = prompts(gpu, dtype, name, lengths, [130, 1, 70, 130, 150, 130, *[0] * 260, 140, 130, 160])
     batch.cu_seqlens_q[-1] -= 90
     batch.check()
     assert _core.last_kernel().endswith(", gathered") == _core.last_kernel().startswith("cuda hopper")
     # Pages before the window may have been freed.
     expected = batch.check(window=(300, 0))
-    batch.table[0, : (120000 - 70 - 300) // batch.caches.page] = -1
+    batch.table[0, : (150000 - 130 - 300) // batch.caches.page] = -1
     assert_identical(batch.attend(window=(300, 0)), expected)
     prompts(gpu, dtype, name, [1500], [333]).check(causal=False)
 

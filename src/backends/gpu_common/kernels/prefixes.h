@@ -104,8 +104,8 @@ FV_KERNEL void list_shared_tiles(FV_KERNEL_PARAMS(PrefixParams) p FV_AT(0), FV_D
     const Run run = {first, min(p.batch - first, int(kPrefixRun)), int(FV_INDEX)};
     const int first_group = counts.groups;
     find_groups(p, forest, lists, run, counts);
-    device_barrier();
     if (counts.groups > first_group) {
+      device_barrier();
       const float own = p.side_by_side != 0 ? time_of_own_keys(forest, lists, run) : 0.0f;
       const int length = choose_split(p, forest.exchange, lists, first_group, counts.groups, own, run.index);
       list_tiles(p, forest.exchange, lists, first_group, length, run.index, counts);

@@ -211,6 +211,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS * TEAMS, 1) attention(co
     Warp warp = {p, split.work, number, lane, shared_address(results[number]) + 16 * lane};
     const ClusterCombine cluster = {p};
     cluster.announce();
+    if (cluster.is_on()) prefetch_next_keys(p, split);
     warp.reset();
     if (split.first < split.end) warp.mainloop(split.first, split.end);
     __syncwarp();

@@ -15,6 +15,12 @@ static_assert(SEGMENT <= SEGMENT_KEYS, "macros");
 // There is at least one block, so that rows with no keys take the same path as others.
 FV_INLINE int blocks_for(int keys) { return u32(max(keys, 1) + BLOCK_N - 1) / BLOCK_N; }
 
+// Some visible blocks that follow one another.
+struct Run {
+  int count;
+  u64 left;  // those that remain once they are taken, with the one before them
+};
+
 template <bool = HAS_BLOCK_MASK>
 struct Blocks {
   int last;
@@ -24,7 +30,8 @@ struct Blocks {
   FV_INLINE int count_among(u64) const { return 0; }
   // False once there are none left.
   FV_INLINE bool advance() { return --last >= 0; }
-  FV_INLINE int take_run(u64) { return 0; }
+  FV_INLINE Run run_among(u64) const { return {}; }
+  FV_INLINE void pass_over(Run) {}
 };
 
 // With a block mask: the visible blocks among the first `keys` keys, or else the first visible one. The set for fewer
@@ -47,12 +54,11 @@ struct Blocks<true> {
     last = 63 - __clzll(bits);
     return bits != 0;
   }
-  // Passes over the blocks after this one for as long as they are `wanted`, and counts them.
-  FV_INLINE int take_run(u64 wanted) {
+  // The blocks after this one, for as long as they are `wanted`.
+  FV_INLINE Run run_among(u64 wanted) const {
     const u64 own = u64(1) << last, others = (bits ^ own) & ~wanted;
-    const u64 left = others ? bits & ~u64(0) >> __clzll(others) : 0;
-    const int count = __popcll(bits ^ left) - 1;
-    bits = left | own;
-    return count;
+    const u64 left = (others ? bits & ~u64(0) >> __clzll(others) : 0) | own;
+    return {__popcll(bits ^ left), left};
   }
+  FV_INLINE void pass_over(Run run) { bits = run.left; }
 };

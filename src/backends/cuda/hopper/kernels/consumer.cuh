@@ -36,6 +36,7 @@ struct Consumer {
   MaskFragment<BLOCK_N / 2> mask;
   FunctionMask<BLOCK_N / 2> stored_mask;  // of the next partial block, which has job.blocks.slot
   Job job;
+  Run plain_run;  // after the block whose scores are being computed
   ScoreRow rows[2];
   DropoutMask<> dropout;
   int q_buffer;
@@ -107,9 +108,19 @@ struct Consumer {
     sm.kv_full(kv_ring.slot).arrive(lane == 0);
   }
 
+  FV_INLINE FullKeys full_keys() const { return FullKeys::of(p, job.position, job.position + 63, job.keys); }
+
+  FV_INLINE void find_plain_run(const Blocks<>& blocks) {
+    const auto before = [](int block) { return block <= 0 ? 0 : ~u64(0) >> max(kSegmentBlocks - block, 0); };
+    const FullKeys full = full_keys();
+    const u64 covered = before(full.end / BLOCK_N) & ~before(WINDOW ? ceil_div(full.first, BLOCK_N) : 0);
+    plain_run = blocks.run_among(covered & ~job.blocks.bits.partial);
+    asm volatile("" : "+r"(plain_run.count), "+l"(plain_run.left));  // here, and not after the wait that follows
+  }
+
   // One step of the ping-pong: O (+)= P V for the block before, and S = Q K^T for the last of `blocks`. Every group
   // takes every step and releases every stage, even one that it has no use for.
-  template <Products PRODUCTS>
+  template <Products PRODUCTS, BlockKind KIND = LATER_BLOCK>
   FV_INLINE void mma_step(bool add, const Blocks<>& blocks) {
     constexpr bool PV = PRODUCTS & PV_ONLY, QK = PRODUCTS & QK_ONLY;
     const auto stage = kv_ring.take();
@@ -131,6 +142,7 @@ struct Consumer {
     if (FP8) widen_next_stage();  // while the tensor cores work
     if (QK) mask = {};            // adds nothing
     if (QK && job.is_partial(blocks.last)) mask.fetch(p, rows, blocks.last * BLOCK_N, job.keys);
+    if (HAS_PLAIN_RUNS && QK && KIND != PLAIN_BLOCK) find_plain_run(blocks);
     wgmma_wait<0>();
     sm.kv_empty(stage.slot).arrive(lane == 0);
     if (QK && !Q_AHEAD) release_q(blocks.count() == 1);
@@ -158,14 +170,13 @@ struct Consumer {
     dropout.apply(probs, p, block * BLOCK_N);
   }
 
-  // The plain blocks that come next. Nothing in them depends on which they are.
-  FV_INLINE void take_plain_run(Blocks<>& blocks, FullKeys full, bool& add) {
-    const auto before = [](int block) { return block <= 0 ? 0 : ~u64(0) >> max(kSegmentBlocks - block, 0); };
-    const u64 covered = before(full.end / BLOCK_N) & ~before(WINDOW ? ceil_div(full.first, BLOCK_N) : 0);
+  // Nothing in these blocks depends on which they are.
+  FV_INLINE void take_plain_run(Blocks<>& blocks, bool& add) {
+    blocks.pass_over(plain_run);
 #pragma unroll 1
-    for (int left = blocks.take_run(covered & ~job.blocks.bits.partial); left > 0; --left, add = true) {
-      mma_step<PV_AND_QK>(add, blocks);
-      online_softmax<PLAIN_BLOCK>(0, full);
+    for (int left = plain_run.count; left > 0; --left, add = true) {
+      mma_step<PV_AND_QK, PLAIN_BLOCK>(add, blocks);
+      online_softmax<PLAIN_BLOCK>(0, {});
     }
   }
 
@@ -280,10 +291,10 @@ struct Consumer {
       }
       if (Q_IN_REGS) release_q(true);
 
-      const FullKeys full = FullKeys::of(p, job.position, job.position + 63, job.keys);
+      const FullKeys full = full_keys();
       online_softmax<FIRST_BLOCK>(blocks.last, full);
       for (add = job.follows();; add = true) {
-        if (HAS_PLAIN_RUNS) take_plain_run(blocks, full, add);
+        if (HAS_PLAIN_RUNS) take_plain_run(blocks, add);
         if (!blocks.advance()) break;
         mma_step<PV_AND_QK>(add, blocks);
         online_softmax<LATER_BLOCK>(blocks.last, full);

@@ -60,6 +60,7 @@ FV_INLINE void order_tiles(const HopperParams& p, u32 batch_head) {
 
   // Goes through the tiles of this warp's class, numbering them from `rank`, and returns the next number.
   const auto rank_own = [&](u32 rank, bool writes) {
+#pragma unroll 4
     for (u32 done = 0; warp < CLASSES && done < tiles; done += 32) {
       const TileEntry entry = p.schedule.by_place[first + tiles - 1 - min(done + lane, tiles - 1)];
       const bool own = done + lane < tiles && class_of(entry.cost, total / tiles) == warp;

@@ -3,6 +3,8 @@
 // It is a launch of its own, because combining in whichever split ends last takes just as long. It is bound by the
 // latency of its loads, so a warp takes a whole row where one batch of loads covers that. With more partial results,
 // several warps divide the row's columns, and the lanes of each divide the partial results in as many *ways*.
+//
+// Its code runs once, from a cold instruction cache, so each instruction on the usual path costs several nanoseconds.
 #pragma once
 
 #include "backends/cuda/common/kernels/epilogue.cuh"
@@ -63,6 +65,25 @@ struct Combined {
     for (int i = 0; i < 4 * COMBINE_VECTORS; ++i) o[i / 4][i % 4] += __shfl_xor_sync(ALL_LANES, o[i / 4][i % 4], bit);
   }
 
+  // False if a result may not be finite.
+  FV_INLINE bool store_vectors(char* to, int count, float factor) const {
+    OverflowCheck<OUTPUT> check;
+#pragma unroll
+    for (int j = 0; j < COMBINE_VECTORS; ++j) {
+      const float4 four = {o[j][0] * factor, o[j][1] * factor, o[j][2] * factor, o[j][3] * factor};
+      if constexpr (OUTPUT == kFloat32) {
+        check.add(__float_as_uint(four.x), __float_as_uint(four.y));
+        check.add(__float_as_uint(four.z), __float_as_uint(four.w));
+        if (128 * j < count) reinterpret_cast<float4*>(to)[32 * j] = four;
+      } else {
+        const uint2 pairs = {pack<OUTPUT>(four.x, four.y), pack<OUTPUT>(four.z, four.w)};
+        check.add(pairs.x, pairs.y);
+        if (128 * j < count) reinterpret_cast<uint2*>(to)[32 * j] = pairs;
+      }
+    }
+    return !check.failed();
+  }
+
   // The lane's first column is `column` of the work tile's.
   FV_INLINE void store(const SplitKvParams& p, const WorkTile& work, WorkTile::Place place, int column) const {
     const Tile& t = work.tile;
@@ -70,16 +91,12 @@ struct Combined {
     const i64 step = p.out.column_stride * size_of(OUTPUT);
     char* to = address_of<OUTPUT>(p.out, t.batch, t.first_q + place.query, place.head) + (work.column + column) * step;
     const int count = min(DIM_V, p.dim_v - work.column) - column;
+    const bool stored = p.out.aligned && p.dim_v % 4 == 0 && store_vectors(to, count, end.factor);
+    if (__builtin_expect(!stored, 0)) {
 #pragma unroll
-    for (int i = 0; i < 4 * COMBINE_VECTORS; i += 2) {
-      const int at = i / 4 * 128 + i % 4;
-      const float a = normalise<OUTPUT>(o[i / 4][i % 4], end.factor);
-      const float b = normalise<OUTPUT>(o[i / 4][i % 4 + 1], end.factor);
-      if (OUTPUT != kFloat32 && p.paired_out) {
-        if (at < count) *reinterpret_cast<u32*>(to + 2 * at) = pack<OUTPUT>(a, b);
-      } else {
-        if (at < count) store_float<OUTPUT>(to + at * step, a);
-        if (at + 1 < count) store_float<OUTPUT>(to + (at + 1) * step, b);
+      for (int i = 0; i < 4 * COMBINE_VECTORS; ++i) {
+        const int at = i / 4 * 128 + i % 4;
+        if (at < count) store_float<OUTPUT>(to + at * step, normalise<OUTPUT>(o[i / 4][i % 4], end.factor));
       }
     }
     if (work.column + column == 0) store_statistics(p, t.batch, t.first_q + place.query, place.head, end);
@@ -98,9 +115,7 @@ FV_INLINE void combine_tile(const SplitKvParams& p, const WorkTile& work, Partia
   for (int part = blockIdx.z * WARPS_IN_CTA + threadIdx.x / 32; part < parts; part += gridDim.z * WARPS_IN_CTA) {
     const int row = part >> shift, column = 4 * ((part & (ways - 1)) * width + (lane & (width - 1)));
     const WorkTile::Place place = work.place(p, row);
-    RowPartials partials = {own.at(p, row, 0), own.count};
-#pragma unroll
-    for (int j = 0; j < COMBINE_VECTORS; ++j) partials.columns[j] = column + 128 * j;
+    RowPartials partials = {own.at(p, row, 0), own.count, column};
     if (PREFIXES) partials.find_shared(p, shared, place, work.column);
     const auto at = [&](u32 number) { return partials.at(shared, number); };
     Combined combined;

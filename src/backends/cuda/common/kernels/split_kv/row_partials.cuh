@@ -33,7 +33,7 @@ struct SharedPartials {
 struct RowPartials {
   const float* own;
   u32 own_count;
-  int columns[COMBINE_VECTORS];  // this lane's
+  int column;  // this lane's first
 
   const float* shared_line;
   u32 shared_first[kPrefixLevels], shared_step;
@@ -50,8 +50,8 @@ struct RowPartials {
       shared_first[level] = shared.first_slot[level] * other.pack + row * shared.splits[level];
 #pragma unroll
     for (int j = 0; j < COMBINE_VECTORS; ++j) {
-      const u32 column = min(chunk + columns[j], (p.dim_v - 1) & -4);
-      shared_columns[j] = column / other.columns * line_floats + column % other.columns;
+      const u32 at = min(chunk + column + 128 * j, (p.dim_v - 1) & -4);
+      shared_columns[j] = at / other.columns * line_floats + at % other.columns;
     }
   }
 
@@ -65,8 +65,10 @@ struct RowPartials {
     const float* start = is_own ? own + number * PARTIAL_FLOATS : shared_line + u64(index) * shared_step;
     Partial partial;
 #pragma unroll
-    for (int j = 0; j < COMBINE_VECTORS; ++j)
-      partial.vectors[j] = start + (is_own ? min(columns[j], DIM_V - 4) : shared_columns[j]);
+    for (int j = 0; j < COMBINE_VECTORS; ++j) {
+      const int own_column = 128 * (j + 1) <= DIM_V ? column : min(column, DIM_V - 4 - 128 * j);
+      partial.vectors[j] = is_own ? start + own_column + 128 * j : start + shared_columns[j];
+    }
     partial.statistics = start + (is_own ? DIM_V : shared_step - kPartialExtra);
     return partial;
   }
