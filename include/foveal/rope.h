@@ -91,18 +91,16 @@ struct YarnScaling {
   bool truncate = true;
 };
 
-/// Dynamic NTK scaling, which raises the base for a sequence longer than max_position_embeddings.
+/// Dynamic NTK scaling, which raises the base when the tables are longer than max_position_embeddings.
 struct DynamicScaling {
   double factor = 1, max_position_embeddings = 4096;
-  bool long_sequence = false;  ///< Allows longer tables, which are right only for a sequence of their length.
 };
 
-/// Each list has a divisor for each pair. A sequence longer than the original context takes the long ones.
+/// Each list has a divisor for each pair. Tables longer than the original context take the long ones.
 struct LongRopeScaling {
   std::vector<double> short_factor, long_factor;
   double original_max_position_embeddings = 4096, factor = 1;
   std::optional<double> attention_factor;
-  bool long_sequence = false;  ///< Allows tables longer than that context, which are wrong for a sequence within it.
 };
 
 /// The tables span the whole head, and only this fraction of their pairs turns.

@@ -18,19 +18,16 @@ RopeScaling read_scaling(const Arguments& fields, std::string_view kind) {
     return numbers;
   };
   constexpr const char* kContext = "original_max_position_embeddings";
-  // Exported programs that lack this field were made when long tables needed no asking for.
-  const bool long_sequence = fields.flag("long_sequence", true);
   if (kind == "linear") return LinearScaling{needed("factor")};
-  if (kind == "dynamic") return DynamicScaling{needed("factor"), needed("max_position_embeddings"), long_sequence};
+  if (kind == "dynamic") return DynamicScaling{needed("factor"), needed("max_position_embeddings")};
   if (kind == "proportional")
     return ProportionalScaling{given("partial_rotary_factor").value_or(1), given("factor").value_or(1)};
   if (kind == "llama3")
     return Llama3Scaling{needed("factor"), needed("low_freq_factor"), needed("high_freq_factor"), needed(kContext)};
   if (kind == "longrope") {
     const std::optional<double> attention_factor = given("attention_factor");
-    return LongRopeScaling{list("short_factor"), list("long_factor"),
-                           needed(kContext),     attention_factor ? 1 : needed("factor"),
-                           attention_factor,     long_sequence};
+    return LongRopeScaling{list("short_factor"), list("long_factor"), needed(kContext),
+                           attention_factor ? 1 : needed("factor"), attention_factor};
   }
   if (kind != "yarn") return {};
   const YarnScaling usual;

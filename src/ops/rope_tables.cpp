@@ -69,8 +69,7 @@ class Frequencies {
   void operator()(const DynamicScaling& scaling) {
     const float factor = positive("factor", scaling.factor);
     const float context = positive("max_position_embeddings", scaling.max_position_embeddings);
-    if (dim_ <= 2) return;  // The first pair's frequency is 1 under any base.
-    if (!is_long("dynamic", context, scaling.long_sequence)) return;
+    if (rows_ <= context || dim_ <= 2) return;  // The first pair's frequency is 1 under any base.
     const float stretch = factor * to_float(rows_) / context - to_float(scaling.factor - 1);
     set_base(positive("the stretched base", to_float(base_) * to_float(std::pow(stretch, dim_ / (dim_ - 2)))));
   }
@@ -83,8 +82,7 @@ class Frequencies {
                      " pairs, but has ", list->size());
       for (const double factor : *list) positive(name, factor);
     }
-    const std::vector<double>& factors =
-        is_long("longrope", context, scaling.long_sequence) ? scaling.long_factor : scaling.short_factor;
+    const std::vector<double>& factors = rows_ > context ? scaling.long_factor : scaling.short_factor;
     for (size_t j = 0; j < values.size(); ++j) values[j] = 1 / (to_float(factors[j]) * periods_[j]);
     const bool stretched = positive("factor", scaling.factor) > 1;
     const double usual = stretched ? std::sqrt(1 + std::log(scaling.factor) / std::log(context)) : 1;
@@ -102,17 +100,6 @@ class Frequencies {
   float amplitude = 1;  ///< Multiplies both tables
 
  private:
-  /// Past its context, such a type changes the angles of every position, and so no one table serves all sequences.
-  bool is_long(std::string_view type, double context, bool is_allowed) const {
-    if (rows_ <= context) return false;
-    const auto limit = static_cast<int64_t>(context);
-    check_.require(is_allowed, "length is ", static_cast<int64_t>(rows_), ", but ", type,
-                   " scaling changes all its angles once a sequence outgrows ", limit,
-                   " tokens, so these tables would be wrong for a shorter one. Make tables of length ", limit,
-                   " for those, and set long_sequence to get the tables of a sequence of the whole length");
-    return true;
-  }
-
   void set_base(double base) {
     base_ = base;
     for (size_t j = 0; j < values.size(); ++j) {

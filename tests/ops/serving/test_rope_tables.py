@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import AutoConfig, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
@@ -78,13 +77,9 @@ def test_the_tables_match_transformers(name, dim):
 def test_types_that_depend_on_the_length(scaling, context, length):
     config = llama(scaling, 64, context)
     expected = LlamaRotaryEmbedding(config)(torch.empty(0), torch.arange(length)[None])
-    for given in {"config": config}, {"scaling": scaling | {"max_position_embeddings": context}, "head_dim": 64}:
-        assert_close(foveal.rope_tables(length, long_sequence=True, **given), expected, 1e4)
-        if length <= 64:
-            assert_close(foveal.rope_tables(length, **given), expected, 1e4)
-            continue
-        with pytest.raises(ValueError, match=f"length is {length}, .* outgrows 64 tokens.* set long_sequence"):
-            foveal.rope_tables(length, **given)
+    assert_close(foveal.rope_tables(length, config=config), expected, 1e4)
+    given = scaling | {"max_position_embeddings": context}
+    assert_close(foveal.rope_tables(length, scaling=given, head_dim=64), expected, 1e4)
 
 
 def rotary_module(folder, name, config):
@@ -114,7 +109,7 @@ def test_a_config_gives_the_tables_of_its_model(model, module, layer_type, chang
     config = AutoConfig.for_model(model, **copy.deepcopy(changes))
     rotary = rotary_module(model, module, config.get_text_config())
     expected = rotary(torch.empty(0), torch.arange(100)[None], *[layer_type] * (layer_type is not None))
-    assert_close(foveal.rope_tables(100, config=config, layer_type=layer_type, long_sequence=True), expected, 1e4)
+    assert_close(foveal.rope_tables(100, config=config, layer_type=layer_type), expected, 1e4)
 
 
 def test_mrope_picks_a_row_for_each_pair():
@@ -189,7 +184,7 @@ def test_one_graph_serves_all_lengths(source):
     given = {"config": llama(longrope(4), 8)} if source == "config" else {"rotary_dim": 8, "scaling": YARN}
 
     def rotate(x):
-        return foveal.rope(x, *foveal.rope_tables(x.shape[0], like=x, long_sequence=True, **given))
+        return foveal.rope(x, *foveal.rope_tables(x.shape[0], like=x, **given))
 
     short, long = torch.randn(5, 2, 8), torch.randn(70, 2, 8)
     torch.compiler.reset()
@@ -199,18 +194,6 @@ def test_one_graph_serves_all_lengths(source):
         assert_identical(compiled(long), rotate(long))
     program = torch.export.export(Module(rotate), (short,), dynamic_shapes=(({0: torch.export.Dim.DYNAMIC},),))
     assert_identical(program.module()(long), rotate(long))
-
-
-def test_a_graph_refuses_long_tables_unless_it_is_from_before_the_flag():
-    scaling = {"rope_type": "dynamic", "factor": 2.0, "max_position_embeddings": 4}
-    graph = make_fx(
-        lambda like: foveal.rope_tables(like.shape[0], 8, scaling=scaling, like=like), tracing_mode="symbolic"
-    )(torch.empty(3))
-    with pytest.raises(ValueError, match="set long_sequence"):
-        graph(torch.empty(9))
-    names = "factor max_position_embeddings rope_theta"
-    tables = torch.ops.foveal.rope_tables(torch.empty(0), 9, "dynamic", 8, names, [2, 4, 1e4])
-    assert_identical(tables, foveal.rope_tables(9, 8, scaling=scaling, long_sequence=True))
 
 
 @cases(
@@ -227,7 +210,6 @@ def test_a_graph_refuses_long_tables_unless_it_is_from_before_the_flag():
         ({"scaling": {"rope_type": "dynamic", "factor": 2}}, "needs the model's max_position_embeddings"),
         ({"scaling": {"rope_type": "linear", "factor": "2"}}, "factor must be a number, but is '2'"),
         ({"scaling": longrope(8, factor=2)}, "short_factor must have a number for each of the 32 pairs, but has 8"),
-        ({"scaling": PHIMOE, "rotary_dim": 128, "length": 65}, "once a sequence outgrows 64 tokens"),
         ({"scaling": longrope(32, factor=2, long_factor=3)}, "long_factor must be a list"),
         ({"scaling": {"a": YARN, "b": {}}}, "layer_type must be one of ['a', 'b'], but is None"),
         ({"layer_type": "a"}, "scaling is not nested by layer type"),

@@ -9,7 +9,6 @@ from foveal._api.libraries import adapter_for
 from foveal._api.rope_tables.config import read_config
 from foveal._api.rope_tables.host import compute
 from foveal._api.rope_tables.recipe import check_size, integer, read_scaling
-from foveal._operations.operation import is_set
 
 
 def rope_tables(
@@ -21,21 +20,19 @@ def rope_tables(
     base: float | None = None,
     scaling: Mapping[str, Any] | None = None,
     head_dim: int | None = None,
-    long_sequence: bool = False,
     like: Any = None,
 ) -> tuple[Any, Any]:
     """Returns (cos, sin) for `rope`, each float32 [length, rotary_dim / 2], with the angles that transformers computes.
 
     Args:
-        length: The number of positions.
+        length: The number of positions. The dynamic and longrope types depend on it, and give what transformers does
+            for a sequence of this length.
         rotary_dim: The elements of a head that are rotated. It is not needed with a config or a head_dim.
         config: A transformers config, which takes the place of base, scaling and head_dim.
         layer_type: Such as "sliding_attention", where the parameters differ by layer type.
         base: Pair j turns by position * base ** (-2j / rotary_dim). The default is scaling's rope_theta, or 10000.
         scaling: A model's `rope_parameters`.
         head_dim: The size of a head, of which scaling's partial_rotary_factor is a fraction.
-        long_sequence: The dynamic and longrope types change all their angles once a sequence outgrows the context.
-            A length past that needs this flag, and gives the tables of a sequence of that length.
         like: An array whose kind and device the tables take. Without it they are torch's, on its default device, if
             torch has been imported, and NumPy's otherwise.
     """
@@ -46,7 +43,6 @@ def rope_tables(
         scaling, head_dim = read_config(config, layer_type)
         layer_type = None
     recipe = read_scaling(scaling, layer_type, base, rotary_dim, head_dim)
-    recipe.fields["long_sequence"] = float(is_set("rope_tables", "long_sequence", long_sequence))
     length = integer("length", length)
 
     torch = sys.modules.get("torch")
