@@ -5,6 +5,7 @@ A peer that is installed is timed live. Without one, on an H100, the ratio is to
 
 import re
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -19,6 +20,8 @@ _TOLERANCE = check.TOLERANCES[torch.bfloat16]
 
 
 def _rivals(case: Case, batch: Batch, device: str) -> list[tuple[str, timing.Call]]:
+    if case.against_unshared:
+        return [("unshared", partial(batch.run, may_share=False))]
     if case.instead:
         return [(case.instead[0], Batch(case.instead[1], device).run)]
     if case.against_reading:

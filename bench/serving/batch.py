@@ -82,7 +82,7 @@ class Batch:
         """Shared pages count once."""
         return self.keys.nbytes + (0 if self.work.is_mla else self.values.nbytes)
 
-    def run(self) -> Tensor:
+    def run(self, may_share: bool = True) -> Tensor:
         out: Tensor = foveal.paged_attention(
             self.q,
             self.keys,
@@ -91,7 +91,7 @@ class Batch:
             self.seq_lens,
             cu_seqlens_q=None if self.work.queries == 1 else self.cu_seqlens_q,
             max_seqlen_q=max(self.work.query_counts),
-            share_prefixes=self.work.share_prefixes,
+            share_prefixes=self.work.share_prefixes and may_share,
         )
         return out
 

@@ -17,6 +17,7 @@ class Case:
     floor: float | None = None
     record: tuple[str, float] | None = None  # the fastest peer on an H100, and its seconds
     instead: tuple[str, Work] | None = None  # a batch of foveal's own that takes the place of a peer
+    against_unshared: bool = False  # whether the peer is the same call without share_prefixes
     against_reading: bool = False  # whether the peer is a sum over as many bytes
 
 
@@ -33,7 +34,7 @@ def _sharing(own: Sequence[int], groups: Sequence[tuple[Sequence[int], int]]) ->
 
 
 def _against_unshared(label: str, work: Work, floor: float | None = None) -> Case:
-    return Case(label, work, floor, instead=("unshared", replace(work, share_prefixes=False)))
+    return Case(label, work, floor, against_unshared=True)
 
 
 _mla = partial(Work, kv_heads=1, dim=MLA_DIM, page=64)

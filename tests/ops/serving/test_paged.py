@@ -131,17 +131,22 @@ def prompts(gpu, dtype, name, lengths, queries):
 
 @with_dtypes("name", GATHERED_FORMS, gpu=[torch.bfloat16])
 def test_long_prompts_from_caches_that_are_gathered_first(gpu, name, dtype):
-    """The scratch cache has no room for the first prompt, nor for all the others. Some rows are in no sequence."""
-    lengths = [150000, 700, 900, 70000, 129, 0, *[9] * 260, 1000, 70000, 300]
-    batch = prompts(gpu, dtype, name, lengths, [130, 1, 70, 130, 150, 130, *[0] * 260, 140, 130, 160])
+    """Some rows are in no sequence, and pages before a window may have been freed."""
+    batch = prompts(gpu, dtype, name, [3000, 700, 900, 129, 0, 300], [130, 1, 70, 150, 130, 160])
     batch.cu_seqlens_q[-1] -= 90
     batch.check()
     assert _core.last_kernel().endswith(", gathered") == _core.last_kernel().startswith("cuda hopper")
-    # Pages before the window may have been freed.
     expected = batch.check(window=(300, 0))
-    batch.table[0, : (150000 - 130 - 300) // batch.caches.page] = -1
+    batch.table[0, : (3000 - 130 - 300) // batch.caches.page] = -1
     assert_identical(batch.attend(window=(300, 0)), expected)
     prompts(gpu, dtype, name, [1500], [333]).check(causal=False)
+
+
+@dtypes(gpu=[torch.bfloat16])
+def test_prompts_that_the_scratch_cache_has_no_room_for(gpu, dtype):
+    """With so narrow an output it holds about 8,000 keys: too few for the first prompt, or for both of the others."""
+    lengths, queries = [9000, 5000, *[9] * 260, 1000, 5000], [130, 130, *[0] * 260, 140, 130]
+    Batch(gpu, dtype, lengths, queries, heads=8, kv_heads=1, page=5, dim=256, dim_v=16).check()
 
 
 @with_dtypes("name", ["pages_of_1", "split_fp8"], gpu=[torch.bfloat16])

@@ -15,7 +15,7 @@ inline bool copies_rows(const AttentionProblem& problem) {
 }
 
 /// Launches kernels/schedule.cu, for an attention kernel of `ctas` CTAs. The result is empty if `params` has no block
-/// mask.
+/// mask, or if the call is too small to gain.
 abi::Schedule make_schedule(Call& call, const AttentionProblem& problem, const Plan& plan, abi::HopperParams params,
                             uint64_t ctas);
 

@@ -15,7 +15,7 @@ struct alignas(16) TileEntry {
 
 // What the forward pass takes beside a block mask. See schedule.cu.
 struct Schedule {
-  TileEntry *by_place, *by_rank;  // for each batch row and head of the block mask, its tiles
+  TileEntry *by_place, *by_rank;  // for each batch row and head of the block mask, its tiles; may be null
   u32* tail;                      // takes the place of AttentionParams::tail
   u32 ctas;                       // of the attention kernel
   StoredMasks stored;

@@ -24,9 +24,10 @@ struct Scheduler {
       t = {};
       t.keys = Job::NONE;
     } else if (has_entries()) {
-      const TileIndex at = tile_index_at(index, per_head, p.batch_heads, *p.schedule.tail);
+      const TileEntry* by_rank = p.schedule.by_rank;
+      const TileIndex at = tile_index_at(index, per_head, p.batch_heads, by_rank ? *p.schedule.tail : 1);
       const u32 batch = at.batch_head / p.head_groups, head = at.batch_head % p.head_groups;
-      const TileEntry tile = p.schedule.by_rank[tile_number(p.block_mask, p, batch, head, at.rank)];
+      const TileEntry tile = by_rank ? by_rank[tile_number(p.block_mask, p, batch, head, at.rank)] : TileEntry{at.rank};
       t = tile_of<BLOCK_M, TILE_UNIT>(p, batch, head, tile.place, 1);
       t.first_key += tile.first_segment * SEGMENT;
       t.keys = min(t.keys, int(tile.last_segment + 1) * SEGMENT) - tile.first_segment * SEGMENT;

@@ -97,6 +97,10 @@ struct StreamK {
       admit_next_kernel();
       line.has_groups = __syncthreads_or(p.prefixes.counts[kPrefixTileCount] > 0);
       if (!line.has_groups) break;
+      if (blockIdx.y >= p.prefixes.counts[kPrefixOwnPlaces]) {  // The shared tiles are waiting for this SM.
+        tile = line.tiles;
+        break;
+      }
     }
     if (!PREFIXES) record(team(), {});
   }
