@@ -4,12 +4,8 @@
 
 #include "backends/cuda/common/pages.h"
 #include "backends/cuda/common/tiled_launch.h"
-#include "backends/cuda/hopper/hopper.h"
 
 namespace foveal::cuda {
-
-extern const Family kHopperFamily;
-
 namespace {
 
 constexpr int64_t kPage = abi::kGatheredPage, kColumns = kVectorBytes / 2;
@@ -81,20 +77,16 @@ std::optional<GatherPlan> plan_gather(const AttentionProblem& problem, const Pla
                                       const Overrides& overrides) {
   // Whether a sequence fits depends on the others, and the two kernels round differently.
   if (!problem.paging || is_pass_of_few_queries(problem) || problem.deterministic) return std::nullopt;
-  if (problem.has_integer_cache()) return std::nullopt;
-  const bool on_hopper = plan.family == &kHopperFamily;
-  if (overrides.tiles || (on_hopper && !hopper::copies_rows(problem))) return std::nullopt;
-
-  // Gathering a key takes about as long as so many rows of queries lose by reading it in place.
-  const int64_t least_rows = on_hopper ? 1024 : 256;
-  const int64_t least_queries = std::max(ceil_div(least_rows * problem.kv_heads, problem.heads), kFewQueries + 1);
+  if (plan.rows_to_gather == 0 || overrides.tiles || problem.has_integer_cache()) return std::nullopt;
+  const int64_t least_queries =
+      std::max(ceil_div(plan.rows_to_gather * problem.kv_heads, problem.heads), kFewQueries + 1);
   const int64_t pages = count_pages(problem, least_queries);
   if (pages == 0) return std::nullopt;
   GatherPlan gather = {.gathered = over_scratch(problem, pages),
                        .least_queries = least_queries,
                        .takes_all = problem.batch == 1 && pages * kPage >= problem.seq_k};
   gather.attention = plan_attention(gather.gathered, limits, {.family = overrides.family, .quiet = true});
-  if (gather.attention.family != &kHopperFamily) return std::nullopt;
+  if (gather.attention.rows_to_gather != 0) return std::nullopt;
   // fp8 is widened exactly, and so still needs its scales.
   if (is_float8(problem.k.dtype)) gather.attention.defines.add("WIDENED", 1);
   gather.defines.add("ELEMENT", static_cast<int>(problem.dtype));
@@ -110,7 +102,7 @@ void launch_gathered(Call& call, const AttentionProblem& problem, const Plan& pl
     rest.paging->selection = {gathered, false};
     plan.family->forward.launch(call, rest, plan);
   }
-  kHopperFamily.forward.launch(call, gather.gathered, gather.attention);
+  gather.attention.family->forward.launch(call, gather.gathered, gather.attention);
 }
 
 }  // namespace foveal::cuda

@@ -109,6 +109,7 @@ Plan plan_forward(const Request& request) {
             .tile_keys = shape->block,
             .threads = 128 * (shape->groups + 1),
             .shared_bytes = shape->shared_bytes};
+  plan.rows_to_gather = copies_rows(problem) ? 1024 : 0;
   plan.block_mask = has_mask_function(problem) || dense_mask_repays(problem, plan);
   if (problem.paging) plan.defines.add("PAGED", 1).add("KEY_STEP", box_rows(problem, shape->block));
   plan.defines.add("STORED", static_cast<int>(problem.k.dtype))
