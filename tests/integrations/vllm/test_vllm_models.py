@@ -46,7 +46,7 @@ def check(function, arguments, error_of, peer=None, tolerance=2e-5, **options):
         peer_results, peer_engine = theirs.result()
         peer_names = [name for name in peer_engine.backends if ".backends." in name]
         print(f"{peer_names} is {error_of(peer_results):.2e} from transformers")
-        tolerance = 1.5 * error_of(peer_results)
+        tolerance = min(1.5 * error_of(peer_results), 0.06)  # The peer may be wrong too.
     assert error < tolerance
     return results, engine, tolerance
 
