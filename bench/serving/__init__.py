@@ -17,6 +17,8 @@ from bench.serving.cases import Case, cases
 from foveal import _core
 
 _TOLERANCE = check.TOLERANCES[torch.bfloat16]
+# The reference has the keys and values as they were given, so an integer cache adds its own error.
+_FORMAT_TOLERANCES = {"int8": 0.01, "int4": 0.08}
 
 
 def _rivals(case: Case, batch: Batch, device: str) -> list[tuple[str, timing.Call]]:
@@ -41,7 +43,7 @@ def _measure(case: Case, device: str, timer: timing.Timer, with_peers: bool) -> 
     peer, ratio = (fastest[0], fastest[1] / seconds) if fastest else (None, None)
     ours = f"{seconds * 1e6:9.1f} {batch.cache_bytes / seconds / 1e9:6.0f} {case.work.flops / seconds / 1e12:7.2f}"
     theirs = f"{peer:>26} {ratio * seconds * 1e6:9.1f} {ratio:6.3f}" if ratio else f"{'':43}"
-    wrong = not error <= _TOLERANCE
+    wrong = not error <= _TOLERANCE + sum(_FORMAT_TOLERANCES[name] for name in case.work.integers or ())
     say(f"{case.label:36}{ours} {theirs} {error:7.1e}  {kernel}{'  WRONG' * wrong}")
     return None if wrong else Figure(case.label, seconds, "s", peer, ratio)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import foveal
 from bench import check
+from foveal._api.types import IntegerFormat
 
 MLA_DIM, MLA_DIM_V = 576, 512
 _SAMPLED_SEQUENCES, _SAMPLED_QUERIES = 4, 8
@@ -29,6 +30,7 @@ class Work:
     fp8: bool = False
     groups: Sequence[tuple[Sequence[int], int]] = ()  # each as its sequences, and the keys that they share
     share_prefixes: bool = False
+    integers: tuple[IntegerFormat, IntegerFormat] | None = None  # the formats of the keys and the values
 
     @property
     def is_mla(self) -> bool:
@@ -60,6 +62,14 @@ def _table(work: Work) -> Tensor:
     return torch.zeros_like(table).masked_scatter(used, order[places]).int()
 
 
+def _to_integers(keys: Tensor, values: Tensor, formats: tuple[IntegerFormat, IntegerFormat]) -> tuple[Tensor, Tensor]:
+    sizes = foveal.cache_row_bytes(keys.shape[-1], formats)
+    key_cache, value_cache = (keys.new_empty((*keys.shape[:-1], size), dtype=torch.uint8) for size in sizes)
+    slots = torch.arange(keys.shape[0] * keys.shape[1], device=keys.device)
+    foveal.reshape_and_cache_flash(keys.flatten(0, 1), values.flatten(0, 1), key_cache, value_cache, slots, formats)
+    return key_cache, value_cache
+
+
 class Batch:
     def __init__(self, work: Work, device: str) -> None:
         generator = torch.Generator(device).manual_seed(0)
@@ -72,6 +82,7 @@ class Batch:
         stored = torch.float8_e4m3fn if work.fp8 else torch.bfloat16
         self.keys = normal(*shape).to(stored)
         self.values = self.keys[..., :MLA_DIM_V] if work.is_mla else normal(*shape).to(stored)
+        self.caches = _to_integers(self.keys, self.values, work.integers) if work.integers else (self.keys, self.values)
         self.q = normal(sum(work.query_counts), work.heads, work.dim)
         self.seq_lens = torch.tensor(work.keys, dtype=torch.int32, device=device)
         self.first_queries = list(itertools.accumulate(work.query_counts, initial=0))
@@ -80,18 +91,18 @@ class Batch:
     @cached_property
     def cache_bytes(self) -> int:
         """Shared pages count once."""
-        return self.keys.nbytes + (0 if self.work.is_mla else self.values.nbytes)
+        return self.caches[0].nbytes + (0 if self.work.is_mla else self.caches[1].nbytes)
 
     def run(self, may_share: bool = True) -> Tensor:
         out: Tensor = foveal.paged_attention(
             self.q,
-            self.keys,
-            self.values,
+            *self.caches,
             self.table,
             self.seq_lens,
             cu_seqlens_q=None if self.work.queries == 1 else self.cu_seqlens_q,
             max_seqlen_q=max(self.work.query_counts),
             share_prefixes=self.work.share_prefixes and may_share,
+            kv_cache_dtype=self.work.integers or "auto",
         )
         return out
 

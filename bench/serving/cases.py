@@ -37,6 +37,12 @@ def _against_unshared(label: str, work: Work, floor: float | None = None) -> Cas
     return Case(label, work, floor, against_unshared=True)
 
 
+def _in_integers(label: str, work: Work, floors: tuple[float | None, float | None] = (None, None)) -> Iterator[Case]:
+    """Against a bfloat16 cache. The floors are those of int8 and of int4."""
+    yield Case(f"{label} int8", replace(work, integers=("int8", "int8")), floors[0], instead=("bfloat16", work))
+    yield Case(f"{label} int4", replace(work, integers=("int4", "int4")), floors[1], instead=("bfloat16", work))
+
+
 _mla = partial(Work, kv_heads=1, dim=MLA_DIM, page=64)
 _DECODE, _CHUNK = Work([4096] * 64), Work([6144], 2048)
 _SHARED = _sharing([256] * 64, [(range(64), 8192)])
@@ -85,6 +91,11 @@ def _on_gpu() -> Iterator[Case]:
     yield _against_unshared("shared uneven groups q4", replace(_GROUPS, queries=4))
     yield _against_unshared("shared uneven groups fp8", replace(_GROUPS, fp8=True))
     yield _against_unshared("shared uneven groups 28/4 page 32", replace(_GROUPS, heads=28, kv_heads=4, page=32))
+    yield from _in_integers("decode 64x4096", _DECODE, (1.7, 2.6))
+    yield from _in_integers("decode 8x32768", Work([32768] * 8), (1.7, 2.6))
+    yield from _in_integers("decode 64x4096 of 64", replace(_DECODE, dim=64))
+    yield from _in_integers("speculative 32x8192 64/8 q4", Work([8192] * 32, 4, 64))
+    yield from _in_integers("prefill 2048 on 6144", _CHUNK)
     yield Case("decode uneven 64x4096", Work(_uneven(64, 4096)))
     yield Case("decode uneven 200x1000 28/4 page 32", Work(_uneven(200, 1000), heads=28, kv_heads=4, page=32))
     yield Case("wide uneven 64x4096 16/2 of 256", Work(_uneven(64, 4096), heads=16, kv_heads=2, dim=256))
@@ -101,6 +112,7 @@ def _on_cpu() -> Iterator[Case]:
     yield Case("decode 8x8192", decode, 0.7, against_reading=True)
     yield Case("decode uneven 64x1024", Work(_uneven(64, 1024)), 0.7, against_reading=True)
     yield Case("decode 8x8192 fp8", replace(decode, fp8=True), 1.3, instead=("bfloat16", decode))
+    yield from _in_integers("decode 8x8192", decode, (1.4, 1.7))
     yield Case("mla 32x4096 16 heads", _mla([4096] * 32, heads=16), against_reading=True)
     yield _against_unshared("shared 64x(8192+256)", _SHARED, 2.5)
     yield _against_unshared("shared uneven groups", _GROUPS)
