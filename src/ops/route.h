@@ -29,7 +29,7 @@ class Route {
     // Metal
     if (metal_ != nullptr) return false;
     // CUDA
-    return false;
+    return true;
   }
 
   /// For a problem with indices or scales in tensors, which a GPU's kernels check. It names the call in their reports.

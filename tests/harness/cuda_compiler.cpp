@@ -55,13 +55,20 @@ AttentionProblem make_problem(const nb::dict& fields) {
   return p;
 }
 
-/// `cache` is (dtype, page, whether the layout is the split one).
+/// `cache` is (dtype or integer format, page, whether the layout is the split one).
 void add_paging(AttentionProblem& p, const nb::tuple& cache) {
-  const DType stored = dtype_named(nb::cast<std::string>(cache[0]));
+  const auto name = nb::cast<std::string>(cache[0]);
+  const DType stored = name.starts_with("int") ? DType::uint8 : dtype_named(name);
   const auto page = nb::cast<int64_t>(cache[1]);
   p.k.dtype = p.v.dtype = stored;
   Paging& paging = p.paging.emplace(Paging{.blocks = 1, .page = page, .k = {.group = p.dim}, .v = {.group = p.dim_v}});
   if (p.seq_q <= cuda::kFewQueries) paging.most_queries = cuda::kFewQueries;
+  if (stored == DType::uint8) {
+    const Format format = name == "int8" ? Format::int8 : Format::int4;
+    paging.k.integers = paging.v.integers = format;
+    p.k.head_stride = row_bytes(format, p.dim);
+    p.v.head_stride = row_bytes(format, p.dim_v);
+  }
   if (!nb::cast<bool>(cache[2])) return;
   const int64_t x = 16 / size_of(stored);
   p.k.row_stride = x;
@@ -210,8 +217,8 @@ void bind(nb::module_& module) {
       return compile(cuda::embedded_source("backends/cuda/" + name), defines, architecture);
     };
     return nb::make_tuple(file("common/kernels/packed_tiles.cu", {}), file("common/kernels/round_to_half.cu", {}),
-                          file("common/kernels/merge.cu", wide), file("common/kernels/merge.cu", narrow),
-                          file("common/kernels/backward/rows.cu", wide),
+                          file("common/kernels/rotation.cu", narrow), file("common/kernels/merge.cu", wide),
+                          file("common/kernels/merge.cu", narrow), file("common/kernels/backward/rows.cu", wide),
                           file("common/kernels/backward/sum_parts.cu", narrow),
                           file("common/kernels/backward/merge.cu", wide));
   });

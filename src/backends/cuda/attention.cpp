@@ -1,4 +1,5 @@
 #include "backends/cuda/backend.h"
+#include "backends/cuda/common/rotation.h"
 #include "backends/cuda/common/round_to_half.h"
 #include "backends/cuda/common/score_tables.h"
 #include "backends/cuda/common/split_kv.h"
@@ -44,7 +45,10 @@ void attention(const AttentionProblem& given, const Context& context) {
   Call call(given.device.index, context);
   AttentionProblem problem = given;
   problem.score_tables = fill_score_tables(call, problem);
-  attend(call, problem);
+  if (!problem.has_integer_cache()) return attend(call, problem);
+  const AttentionProblem rotated = rotate_queries(call, problem);
+  attend(call, rotated);
+  restore_output(call, problem, rotated);
 }
 
 }  // namespace foveal::cuda

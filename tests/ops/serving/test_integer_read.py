@@ -17,7 +17,6 @@ UNREAD = [
     # and
     "metal",
     # and
-    "cuda",
 ]
 
 

@@ -15,7 +15,9 @@ struct PageOrders {
 };
 PageOrders page_orders(const AttentionProblem& problem);
 
-/// STORED, KEY_ORDER, VALUE_ORDER and KEY_GROUP, for a kernel that reads any layout.
+/// The macros of kernels/stored.cuh.
+void add_format_defines(const AttentionProblem& problem, runtime::Defines& defines);
+/// Those, and KEY_ORDER, VALUE_ORDER and KEY_GROUP, for a kernel that reads any layout.
 void add_page_defines(const AttentionProblem& problem, runtime::Defines& defines);
 
 }  // namespace foveal::cuda

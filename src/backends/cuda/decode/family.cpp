@@ -37,6 +37,7 @@ bool may_be_speculative(const Request& request) {
   constexpr int64_t kMostQueries = 8, kLeastKeys = 512;
   const AttentionProblem& problem = request.problem;
   if (!is_pass_of_few_queries(problem) || !problem.packed() || problem.deterministic) return false;
+  if (problem.has_integer_cache()) return false;
   return request.limits.architecture == 90 && padded(problem.dim) + padded(problem.dim_v) == 2 * kMaxDim &&
          typical_keys(problem) >= kLeastKeys && page_orders(problem).values == abi::kByRow &&
          problem.seq_q * heads_in_tile(problem) > kRows * problem.batch &&
@@ -107,8 +108,8 @@ Plan plan_forward(const Request& request) {
   if (problem.paging) {
     plan.defines.add("PAGED", 1).add("KEY_STEP", run).add("STREAM_K", plan.stream_k_ctas > 0).add("TEAMS", plan.teams);
   }
-  plan.defines.add("STORED", static_cast<int>(problem.k.dtype))
-      .add("KEY_ORDER", orders.keys)
+  add_format_defines(problem, plan.defines);
+  plan.defines.add("KEY_ORDER", orders.keys)
       .add("VALUE_ORDER", orders.values)
       .add("DIM", dim)
       .add("DIM_V", dim_v)

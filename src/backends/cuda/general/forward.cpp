@@ -22,9 +22,12 @@ struct Shape {
   int rows() const { return 16 * warps * row_tiles; }
 };
 
-/// The columns that a head is padded to a multiple of: 32 bytes for the products, and 16 of an fp8 cache for its
-/// copies.
-int slice_of(const AttentionProblem& problem) { return is_float8(problem.k.dtype) ? 16 : 32 / size_of(problem.dtype); }
+/// The columns that a head is padded to a multiple of: 32 bytes for the products, and for their copies 16 of an fp8
+/// cache or a group of an integer one.
+int slice_of(const AttentionProblem& problem) {
+  if (problem.has_integer_cache()) return gpu::kGroupColumns;
+  return is_fp8(problem.key_format()) ? 16 : 32 / size_of(problem.dtype);
+}
 
 /// The macros of kernels/key_pages.cuh and common/kernels/tile.cuh.
 void add_paged_defines(const AttentionProblem& problem, runtime::Defines& defines) {

@@ -94,6 +94,7 @@ Reason why_not(const Request& request) {
   if (size_of(problem.dtype) != 2) return request.refuse("needs 16-bit inputs, but q is ", problem.dtype);
   if (problem.mask || problem.dropout) return request.refuse("takes no ", problem.mask ? "mask" : "dropout");
   if (problem.dim_v > kMaxDimV) return request.refuse("needs dim_v up to ", kMaxDimV, ", but it is ", problem.dim_v);
+  if (problem.has_integer_cache()) return request.refuse("reads no ", name_of(problem.key_format()), " cache");
   if (problem.seq_k == 0) return request.refuse("needs keys, but there are none");
   if (!can_copy_rows(problem)) return request.refuse("needs rows of whole, aligned vectors of 16 bytes in q, k and v");
   return request.forced ? std::nullopt : why_slower(request);

@@ -13,6 +13,7 @@ constexpr int kMaxDim = 256;
 Reason why_not_pages(const Request& request) {
   const AttentionProblem& problem = request.problem;
   const Paging& paging = *problem.paging;
+  if (problem.has_integer_cache()) return request.refuse("reads no ", name_of(problem.key_format()), " cache");
   if (paging.blocks == 0) return request.refuse("needs pages, but the caches have none");
   if (const PageOrders orders = page_orders(problem); orders.keys != abi::kByRow || orders.values != abi::kByRow) {
     return request.refuse("needs caches with contiguous rows that start on 16 bytes, as the flash layout has");

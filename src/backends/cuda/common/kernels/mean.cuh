@@ -6,11 +6,16 @@
 
 #include "backends/cuda/common/kernels/prelude.cuh"
 
+template <int DTYPE>
+constexpr float LARGEST_OF = DTYPE == kFloat16    ? 0x1.ffcp15f
+                             : DTYPE == kBfloat16 ? 0x1.fep127f
+                                                  : 0x1.fffffep127f;
+
 // total * factor. What only rounding errors took past the largest value is brought back. Infinities, NaN and true
 // overflows, as dropout's or a cache's scale can cause, stay.
 template <int DTYPE>
 FV_INLINE float normalise(float total, float factor) {
-  constexpr float LARGEST = DTYPE == kFloat16 ? 0x1.ffcp15f : DTYPE == kBfloat16 ? 0x1.fep127f : 0x1.fffffep127f;
+  constexpr float LARGEST = LARGEST_OF<DTYPE>;
   constexpr float ERROR = DTYPE == kFloat16 ? 0x1p-9f : DTYPE == kBfloat16 ? 0x1p-7f : 0x1p-16f;
   // Half the mean cannot overflow. Nor is it a product that the compiler would keep from an epilogue's first pass.
   const float half = total * (factor / 2);

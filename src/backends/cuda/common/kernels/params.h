@@ -222,6 +222,14 @@ struct RoundingParams {
   RoundingJob jobs[3];
 };
 
+// See rotation.cu.
+struct RotationParams {
+  Array from, to;
+  u64 groups;  // of 32 columns, in all
+  u32 rows, heads;
+  int columns;  // the caller's
+};
+
 struct MergePart {
   Array out, lse;
 };

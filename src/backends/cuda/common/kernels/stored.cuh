@@ -1,20 +1,23 @@
 // The numbers in a cache. Every fp8 number is exact in every element type.
 //
 // Macros:
-//   STORED   the dtype of k and v
-//   WIDENED  they were fp8 before they were gathered; 0 if absent
+//   STORED                          the format of k, and but for an integer cache of v; see problem/format.h
+//   STORED_VALUES                   only for an integer cache: the format of v
+//   KEY_ALIGNMENT, VALUE_ALIGNMENT  likewise: the bytes that each section of a row starts on, 4, 8 or 16
+//   WIDENED                         they were fp8 before they were gathered; 0 if absent
 #pragma once
 
 #include "faults.h"
-// This counts on the dialect.
+// These count on the dialect.
 #include "problem/fp8.h"
+#include "problem/integer_rows.h"
 
 #ifndef WIDENED
 #define WIDENED 0
 #endif
 
-constexpr bool FP8 = STORED != ELEMENT, SCALED = FP8 || WIDENED;
-constexpr int STORED_BITS = FP8 ? kBoolean : ELEMENT;  // a type of the same size
+constexpr bool FP8 = STORED == kFloat8E4m3 || STORED == kFloat8E5m2, SCALED = FP8 || WIDENED;
+constexpr int STORED_BITS = STORED != ELEMENT ? kBoolean : ELEMENT;  // a type of the same size
 constexpr int STORED_SIZE = size_of(STORED_BITS), PER_VECTOR = 16 / STORED_SIZE;
 
 // Two codes from the low bits, or from the `high` ones.

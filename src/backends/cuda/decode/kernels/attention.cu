@@ -19,8 +19,12 @@
 #include "backends/cuda/common/kernels/scores.cuh"
 #include "backends/cuda/common/kernels/split_kv/combine.cuh"
 #include "backends/cuda/decode/kernels/cluster_combine.cuh"
-#include "backends/cuda/decode/kernels/key_runs.cuh"
 #include "backends/cuda/decode/kernels/prefetch.cuh"
+#ifdef STORED_VALUES
+#include "backends/cuda/decode/kernels/integer_runs.cuh"
+#else
+#include "backends/cuda/decode/kernels/key_runs.cuh"
+#endif
 
 using Scores = Accumulator<4 * RUN>;
 using Probabilities = OperandA<4 * RUN>;
@@ -60,7 +64,7 @@ struct Warp {
       rows[r] = ScoreRow::at(p, t.batch, place.head, place.index, place.position, t.first_key);
 #pragma unroll
       for (int k = 0; k < DIM / 16; k += 2) {
-        const int column = Keys::column(k / Keys::SLICES_EACH) + k % Keys::SLICES_EACH * 4;
+        const int column = Keys::query_column(k);
         load_words(words[r][k / 2], row + 2 * column, place.present && column < p.dim);
       }
     }
@@ -68,7 +72,8 @@ struct Warp {
 #pragma unroll
     for (int k = 0; k < DIM / 16; ++k) {
       const u32 *upper = words[0][k / 2] + k % 2 * 2, *lower = words[1][k / 2] + k % 2 * 2;
-      store_shared(q + k * 32 * 16, {int(upper[0]), int(lower[0]), int(upper[1]), int(lower[1])});
+      const auto pair = [](const u32* four, int i) { return int(Keys::query_pair(four, i)); };
+      store_shared(q + k * 32 * 16, {pair(upper, 0), pair(lower, 0), pair(upper, 1), pair(lower, 1)});
     }
   }
 

@@ -3,57 +3,11 @@
 // A product does not mind the order of what it sums over, nor of its result's columns. So both orders are chosen to let
 // every lane load whole vectors of a row, and each lane of a quad has the scores of a run of neighbouring keys.
 //
-// Macros, beside those of stored.cuh:
-//   RUN                     keys in a run, 4 or 8; it divides the page size
+// Macros, beside those of runs.cuh:
 //   KEY_ORDER, VALUE_ORDER  see params.h; neither is kByElement
 #pragma once
 
-#include "backends/cuda/common/kernels/split_kv/work_tile.cuh"
-#include "backends/cuda/common/kernels/stored.cuh"
-
-// `words` stay as they are unless `when`. Each byte is read once, but a hint to keep it out of L1 or L2 slows a long
-// stream.
-#define FV_LOAD_WORDS(when) "{.reg .pred p; setp.ne.b32 p, " when ", 0; @p ld.global.nc.L2::128B"
-FV_INLINE void load_words(u32 (&words)[2], const char* from, bool when) {
-  asm volatile(FV_LOAD_WORDS("%3") ".v2.b32 {%0, %1}, [%2];}"
-               : "+r"(words[0]), "+r"(words[1])
-               : "l"(from), "r"(int(when)));
-}
-FV_INLINE void load_words(u32 (&words)[4], const char* from, bool when) {
-  asm volatile(FV_LOAD_WORDS("%5") ".v4.b32 {%0, %1, %2, %3}, [%4];}"
-               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-               : "l"(from), "r"(int(when)));
-}
-
-struct Run {
-  const char *k, *v;
-  int count;  // of its keys that are there
-};
-
-// Finds this lane's run in one block after another. The table is read a block ahead, so that no load waits for it.
-struct RunFinder {
-  TableEntry entry;
-  int slot, count;
-  bool bad = false;
-
-  // The run starts at `key`, numbered from the tile's first. There is none if it is not `wanted`.
-  FV_INLINE void look_up(const AttentionParams& p, const Tile& t, int key, bool wanted) {
-    count = wanted ? max(min(t.keys - key, RUN), 0) : 0;
-    slot = t.first_k + t.first_key + key;
-    if (!PAGED) return;
-    const u32 logical_page = u32(slot) / p.paging.page_size;
-    slot -= logical_page * p.paging.page_size;
-    entry.load(p.paging, t.batch, logical_page, count > 0);
-  }
-
-  FV_INLINE Run take(const AttentionParams& p, const Tile& t, u32 head) {
-    const i64 page = PAGED ? entry.value(p.paging) : t.batch;
-    const bool good = !PAGED || is_page(p.paging, page);
-    bad |= count > 0 && !good;
-    return {address_of<STORED_BITS>(p.k, page, slot, head), address_of<STORED_BITS>(p.v, page, slot, head),
-            good ? count : 0};
-  }
-};
+#include "backends/cuda/decode/kernels/runs.cuh"
 
 // The B operands of Q K^T. Tile n has keys 2n and 2n + 1 of every run, and lane l of a quad has vectors l, l + 4 and so
 // on.
@@ -62,6 +16,10 @@ struct Keys {
   u32 words[TILES][VECTORS][4] = {};  // Columns past the head size stay zero.
 
   FV_INLINE static int column(int vector) { return (4 * vector + threadIdx.x % 4) * PER_VECTOR; }
+
+  // The first of this lane's four columns of q for a slice, and the two pairs that those make.
+  FV_INLINE static int query_column(int slice) { return column(slice / SLICES_EACH) + slice % SLICES_EACH * 4; }
+  FV_INLINE static u32 query_pair(const u32* four, int i) { return four[i]; }
 
   FV_INLINE void load(const AttentionParams& p, const Run& own) {
     const int lane = threadIdx.x % 32, first = lane / 4 % 2, count = __shfl_sync(ALL_LANES, own.count, lane / 8);

@@ -4,10 +4,17 @@
 #include "backends/cuda/common/kernels/split_kv/stream_k.cuh"
 #include "backends/cuda/common/kernels/stored.cuh"
 
-FV_INLINE void prefetch_row(const char* row, int columns) {
+#ifdef STORED_VALUES
+FV_INLINE int key_bytes(int dim) { return row_bytes(STORED, count_groups(dim)); }
+FV_INLINE int value_bytes(int dim_v) { return row_bytes(STORED_VALUES, count_groups(dim_v)); }
+#else
+FV_INLINE int key_bytes(int dim) { return dim * STORED_SIZE; }
+FV_INLINE int value_bytes(int dim_v) { return dim_v * STORED_SIZE; }
+#endif
+
+FV_INLINE void prefetch_row(const char* row, int bytes) {
 #pragma unroll 1
-  for (int byte = 0; byte < columns * STORED_SIZE; byte += 128)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(row + byte));
+  for (int byte = 0; byte < bytes; byte += 128) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + byte));
 }
 
 // A bad page is left for the load to report.
@@ -16,8 +23,8 @@ FV_INLINE void prefetch_key(const SplitKvParams& p, u32 batch, u32 key, u32 head
   const u32 entry = PAGED ? key / p.paging.page_size : 0, slot = key - entry * p.paging.page_size;
   const i64 page = PAGED ? load_page(p.paging, batch, entry) : batch;
   if (PAGED && !is_page(p.paging, page)) return;
-  prefetch_row(address_of<STORED_BITS>(p.k, page, slot, head), p.dim);
-  prefetch_row(address_of<STORED_BITS>(p.v, page, slot, head), p.dim_v);
+  prefetch_row(address_of<STORED_BITS>(p.k, page, slot, head), key_bytes(p.dim));
+  prefetch_row(address_of<STORED_BITS>(p.v, page, slot, head), value_bytes(p.dim_v));
 }
 
 // For a short split: the blocks after the one that it starts with, a key for each thread.

@@ -9,12 +9,44 @@
 #include "backends/cuda/common/kernels/split_kv/work_tile.cuh"
 #include "backends/cuda/general/kernels/page_copy.cuh"
 #include "backends/cuda/general/kernels/products.cuh"
+#ifdef STORED_VALUES
+#include "backends/cuda/general/kernels/integer_copy.cuh"
+#endif
 
 constexpr bool VALUES_BY_COLUMN = VALUE_ORDER == kByColumn;
 
+// Each copies the tile's columns of a block that has `rows`. `first_value` is where a row of values is held to start.
+#ifdef STORED_VALUES
+struct KeyCopy : IntegerCopy<DIM, STORED, KEY_ALIGNMENT> {
+  FV_INLINE static void copy(const AttentionParams& p, u32 to, const RowStarts& starts, int /*rows*/) {
+    start(to, starts, 0, DIM);
+  }
+};
+struct ValueCopy : IntegerCopy<DIM_V, STORED_VALUES, VALUE_ALIGNMENT> {
+  FV_INLINE static i64 first_value(const AttentionParams&, const WorkTile&) { return 0; }
+  FV_INLINE static void copy(const AttentionParams& p, const WorkTile& work, u32 to, const RowStarts& starts,
+                             int /*rows*/) {
+    start(to, starts, work.column, p.dim_v);
+  }
+};
+#else
+struct KeyCopy : PageCopy<DIM, KEY_ORDER, KEY_GROUP> {
+  FV_INLINE static void copy(const AttentionParams& p, u32 to, const RowStarts& starts, int rows) {
+    start(to, starts, rows, p.dim, p.k.column_stride, p.paging.k.group_stride);
+  }
+};
+struct ValueCopy : PageCopy<DIM_V, VALUE_ORDER, 0> {
+  FV_INLINE static i64 first_value(const AttentionParams& p, const WorkTile& work) {
+    return work.column * p.v.column_stride * STORED_SIZE;
+  }
+  FV_INLINE static void copy(const AttentionParams& p, const WorkTile& work, u32 to, const RowStarts& starts,
+                             int rows) {
+    start(to, starts, rows, p.dim_v - work.column, p.v.column_stride, 0);
+  }
+};
+#endif
+
 struct KeySource {
-  using KeyCopy = PageCopy<DIM, KEY_ORDER, KEY_GROUP>;
-  using ValueCopy = PageCopy<DIM_V, VALUE_ORDER, 0>;
   static constexpr int HELD = RowStarts::HELD;
 
   // Of this lane's keys in the next block. Unless blocks may be skipped, the table is read a block ahead, so that no
@@ -53,15 +85,15 @@ struct KeySource {
       bad |= present && !good;
       keys.held[i] = good ? address_of<STORED_BITS>(p.k, page, slots[i], work.kv_head(p)) : nullptr;
       const char* value = address_of<STORED_BITS>(p.v, page, slots[i], work.kv_head(p));
-      values.held[i] = good ? value + work.column * p.v.column_stride * STORED_SIZE : nullptr;
+      values.held[i] = good ? value + ValueCopy::first_value(p, work) : nullptr;
     }
-    KeyCopy::start(to, keys, work.tile.keys - key, p.dim, p.k.column_stride, p.paging.k.group_stride);
+    KeyCopy::copy(p, to, keys, work.tile.keys - key);
     if (!BLOCK_MASK) look_up(p.paging, work.tile, key - BLOCK_N);
   }
 
   template <bool FULL>
   FV_INLINE void copy_values(const AttentionParams& p, const WorkTile& work, u32 to, int key) const {
-    ValueCopy::start(to, values, FULL ? BLOCK_N : work.tile.keys - key, p.dim_v - work.column, p.v.column_stride, 0);
+    ValueCopy::copy(p, work, to, values, FULL ? BLOCK_N : work.tile.keys - key);
   }
 
   FV_INLINE void await_keys(u32 at) const { KeyCopy::finish(at); }

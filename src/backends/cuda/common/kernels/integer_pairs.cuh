@@ -1,0 +1,77 @@
+// From the codes of an int8 or int4 cache to pairs of bfloat16, as the products take them. See problem/integer_rows.h.
+//
+// A code is put into the mantissa of a constant, which is then subtracted. That is exact, so a pair is rounded once, by
+// its scale. The two codes of a pair lie in bytes 0 and 2 of a word, or in bytes 1 and 3. They may be of different
+// keys.
+#pragma once
+
+#include "backends/cuda/common/kernels/stored.cuh"
+
+static_assert(ELEMENT == kBfloat16, "the codes become bfloat16");
+
+constexpr u32 BOTH_HALVES = 0x10001, SIGNS = 0x8000 * BOTH_HALVES, ONES = 0x3f80 * BOTH_HALVES;
+
+// sm_80 has no other arithmetic in bfloat16.
+FV_INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// (word & mask) ^ other. Given two constants, the compiler would take two instructions.
+FV_INLINE u32 masked_xor(u32 word, u32 mask, u32 other) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(other));
+  return word;
+}
+
+FV_INLINE u32 low_halves(u32 first, u32 second) { return __byte_perm(first, second, 0x5410); }
+FV_INLINE u32 high_halves(u32 first, u32 second) { return __byte_perm(first, second, 0x7632); }
+
+// What a pair's scale words say. Each of its two codes lies at a `column` of its group, and `pair` adds to both a
+// constant that has no bit in common with either.
+template <int FORMAT>
+struct PairScales;
+
+template <>
+struct PairScales<kInt8Rows> {
+  u32 scales;
+
+  FV_INLINE PairScales(u32 first, u32 second, int /*first_column*/, int /*second_column*/)
+      : scales(high_halves(first, second)) {}
+
+  FV_INLINE u32 pair(u32 codes, int byte, int /*column*/) const {
+    // 128 plus the low seven bits, less 128 or, with the sign bit, 256
+    constexpr u32 BASE = 0x4300 * BOTH_HALVES;
+    codes >>= 8 * byte;
+    const u32 whole = fma_pairs(masked_xor(codes, 0x7f * BOTH_HALVES, BASE), ONES,
+                                masked_xor(codes, 0x80 * BOTH_HALVES, BASE | SIGNS));
+    return fma_pairs(whole, scales, SIGNS);
+  }
+};
+
+template <>
+struct PairScales<kInt4Rows> {
+  u32 scales, peaks;
+  u32 flips[5];  // in their sign bits, each bit of the peaks' columns
+
+  FV_INLINE PairScales(u32 first, u32 second, int first_column, int second_column)
+      : scales(high_halves(first, second)),
+        peaks(low_halves(first, second)),
+        flips{peaks << 15, peaks << 14, scales << 15, scales << 14, scales} {
+#pragma unroll
+    for (int bit = 0; bit < 5; ++bit)
+      peaks ^= flips[bit] & ((first_column >> bit & 1) << 15 | u32(second_column >> bit & 1) << 31);
+  }
+
+  FV_INLINE u32 pair(u32 codes, int byte, int column) const {
+    // Pairs whose columns begin alike share these steps.
+    u32 signed_peaks = peaks;
+#pragma unroll
+    for (int bit = 4; bit >= 0; --bit) {
+      if (column >> bit & 1) signed_peaks = masked_xor(flips[bit], SIGNS, signed_peaks);
+    }
+    // 64 plus the code, less 71.5
+    const int shift = 8 * byte + column / 16 * 4 - 1;
+    const u32 raised = masked_xor(shift < 0 ? codes << 1 : codes >> shift, 0x1e * BOTH_HALVES, 0x4280 * BOTH_HALVES);
+    return fma_pairs(fma_pairs(raised, ONES, 0xc28f * BOTH_HALVES), scales, signed_peaks);
+  }
+};
