@@ -25,7 +25,7 @@ class Route {
   bool on_cpu() const { return on_cpu_; }
   bool reads_integer_caches() const {
     if (checks_only_) return true;
-    if (on_cpu_) return false;
+    if (on_cpu_) return true;
     // Metal
     if (metal_ != nullptr) return false;
     // CUDA

@@ -13,7 +13,6 @@ from harness.options import PACKED_EVERYTHING, make_options
 from harness.parameters import dtypes, with_dtypes
 
 UNREAD = [
-    "cpu",
     # and
     "metal",
     # and

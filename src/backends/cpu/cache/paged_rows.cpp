@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <array>
 
-#include "backends/cpu/cache/page_copy.h"
 #include "problem/fp8.h"
 
 namespace foveal::cpu {
@@ -23,14 +22,14 @@ PagedRows::PagedRows(const Paging& paging, const Strided& cache, const CacheForm
     : paging_(paging),
       cache_(cache),
       form_(form),
-      columns_(columns),
+      columns_(form.integers ? round_up<int64_t>(columns, gpu::kGroupColumns) : columns),
       contiguous_(form.group == columns && (cache.column_stride == 1 || columns == 1)),
       interleaved_(!contiguous_ && fills_its_page(paging, cache, form, columns)) {}
 
 void PagedRows::allocate(Arena& arena, int64_t keys) {
   keys_ = keys;
   arena.take(offsets_, kLiveBlocks * keys);
-  if (in_place()) return;
+  if (in_place() && !form_.integers) return;
   arena.take(footprints_, interleaved_ ? kLiveBlocks * keys : 0);
   arena.take(copy_, keys * columns_);
   arena.take(copy_offsets_, keys);
@@ -48,19 +47,28 @@ Rows PagedRows::at(const Sequence& sequence, int64_t kv_head, int64_t begin, int
     for (int64_t i = 0; interleaved_ && i < run; ++i) footprints_[first + key + i] = start + (slot + i) * columns_;
     key += run;
   }
-  return rows_of(cache_, kv_head * cache_.head_stride, offsets, count, columns_);
+  Rows rows = rows_of(cache_, kv_head * cache_.head_stride, offsets, count, columns_);
+  if (form_.integers) rows.integers = static_cast<uint8_t>(*form_.integers);
+  return rows;
 }
 
 Rows PagedRows::footprint(Rows rows) const {
+  if (form_.integers) rows.columns = static_cast<int>(row_bytes(*form_.integers, columns_));
   if (!interleaved_ || rows.count == 0) return rows;
   rows.offsets = footprints_ + (rows.offsets - offsets_);
   rows.column_stride = 1;
   return rows;
 }
 
-Rows PagedRows::copied(const Rows& rows) const {
-  copy_rows(rows, form_, copy_);
+Rows PagedRows::copied(const Kernels& kernels, const Rows& rows) const {
+  kernels.copy_rows(rows, {form_.group, form_.group_stride}, copy_);
   return {copy_, copy_offsets_, 1, rows.count, rows.columns, rows.dtype};
+}
+
+Rows PagedRows::dequantized(const Kernels& kernels, const Rows& rows, DType dtype) const {
+  const Rows copy = {copy_, copy_offsets_, 1, rows.count, rows.columns, dtype};
+  kernels.integers.dequantize(rows, copy);
+  return copy;
 }
 
 float PagedRows::scale(const Kernels& kernels, int64_t kv_head) const {

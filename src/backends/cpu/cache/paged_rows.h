@@ -12,19 +12,24 @@ class PagedRows {
  public:
   PagedRows(const Paging& paging, const Strided& cache, const CacheForm& form, int64_t columns);
 
+  /// With the padding of an int8 or int4 cache.
+  int64_t columns() const { return columns_; }
+
   void allocate(Arena& arena, int64_t keys);
 
   /// Where the rows start in the cache. They stay valid through the next kLiveBlocks - 1 calls.
   Rows at(const Sequence& sequence, int64_t kv_head, int64_t begin, int64_t count);
 
   /// What to prefetch for rows from `at`. Where a page interleaves its rows, as a split cache's does, each row stands
-  /// for an equal contiguous part of the page.
+  /// for an equal contiguous part of the page. Integer rows become their bytes.
   Rows footprint(Rows rows) const;
 
-  /// Whether the kernels take the rows where they lie.
+  /// Whether the decode kernels take the rows where they lie.
   bool in_place() const { return contiguous_; }
   /// A copy that any kernel can read, which lasts until the next.
-  Rows copied(const Rows& rows) const;
+  Rows copied(const Kernels& kernels, const Rows& rows) const;
+  /// The same for an int8 or int4 cache.
+  Rows dequantized(const Kernels& kernels, const Rows& rows, DType dtype) const;
 
   /// What the elements, as the kernels read them, are to be multiplied by.
   float scale(const Kernels& kernels, int64_t kv_head) const;

@@ -43,6 +43,13 @@ class KvBlocks {
     }
   }
 
+  /// The columns that the kernels see. An int8 or int4 cache pads them to whole groups.
+  int64_t key_columns() const { return paged_ ? paged_->keys.columns() : problem_.dim; }
+  int64_t value_columns() const { return paged_ ? paged_->values.columns() : problem_.dim_v; }
+  /// Of the padded rows that hold those
+  int64_t key_stride() const { return padded_columns(key_columns()); }
+  int64_t value_stride() const { return padded_columns(value_columns()); }
+
   void allocate(Arena& arena, int64_t keys) {
     if (paged_) {
       paged_->keys.allocate(arena, keys);
@@ -51,8 +58,8 @@ class KvBlocks {
       keys_.allocate(arena, std::min(keys, problem_.seq_k));
       values_.allocate(arena, std::min(keys, problem_.seq_k));
     }
-    arena.take(packed_keys_, (keys + kMaxLanes) * padded_columns(problem_.dim));
-    arena.take(packed_values_, (keys + kMaxLanes) * padded_columns(problem_.dim_v));
+    arena.take(packed_keys_, (keys + kMaxLanes) * key_stride());
+    arena.take(packed_values_, (keys + kMaxLanes) * value_stride());
   }
 
   /// The keys from `begin` to the end of its block, or to `end`; perhaps none. All blocks share the scratch for
@@ -101,14 +108,23 @@ class KvBlocks {
   /// Whether a block's values are a view of its keys, as in MLA.
   bool values_in_keys() const { return values_in_keys_; }
 
-  /// Whether the kernels take the blocks where they lie.
+  /// Whether the decode kernels take the blocks where they lie.
   bool in_place() const { return !paged_ || (paged_->keys.in_place() && paged_->values.in_place()); }
 
-  /// The block itself if the kernels can read it, or else a copy that lasts until the next.
-  KvBlock readable(KvBlock block) const {
+  /// The block itself if the decode kernels can read it, or else a copy that lasts until the next.
+  KvBlock readable(const Kernels& kernels, KvBlock block) const {
     if (!paged_) return block;
-    if (!paged_->keys.in_place()) block.keys = paged_->keys.copied(block.keys);
-    if (!paged_->values.in_place()) block.values = paged_->values.copied(block.values);
+    if (!paged_->keys.in_place()) block.keys = paged_->keys.copied(kernels, block.keys);
+    if (!paged_->values.in_place()) block.values = paged_->values.copied(kernels, block.values);
+    return block;
+  }
+
+  /// The same for the kernels that pack a block, which take no integers.
+  KvBlock packable(const Kernels& kernels, KvBlock block) const {
+    if (!problem_.has_integer_cache()) return readable(kernels, block);
+    const DType dtype = problem_.dtype == DType::bfloat16 ? DType::bfloat16 : DType::float32;
+    block.keys = paged_->keys.dequantized(kernels, block.keys, dtype);
+    block.values = paged_->values.dequantized(kernels, block.values, dtype);
     return block;
   }
 

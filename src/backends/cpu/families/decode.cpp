@@ -1,6 +1,6 @@
 // The decode families: few query rows, so the time goes in reading K and V. They share their main loop, and multiply by
-// bfloat16 dot products or by float32 FMA. Their kernel is in kernels/decode, and the dot products in
-// kernels/decode_bf16.
+// float32 FMA, by bfloat16 dot products, or by those of bytes. Their kernel is in kernels/decode, and the dot products
+// in kernels/decode_bf16 and kernels/decode_int.
 #include <algorithm>
 #include <cstdlib>
 
@@ -15,22 +15,32 @@ const char* why_not(const AttentionProblem& /*problem*/, const Isa& isa, const W
   return work.rows < std::max(isa.kernels->lanes, 8) ? nullptr : "a KV head has enough query rows to fill a vector";
 }
 
+const char* why_not_rows(const Workload& work) {
+  return work.gathered || work.rows > kMaxDecodeRows ? "a KV head has enough query rows to repay packing the keys"
+                                                     : nullptr;
+}
+
+const char* why_not_integers(const AttentionProblem& problem, const Isa& isa, const Workload& work) {
+  if (!problem.has_integer_cache()) return "the call has no int8 or int4 cache";
+  if (isa.decode_int8 == nullptr) return "the instruction set is not avx512_bf16 or amx, with VBMI and VNNI";
+  return why_not_rows(work);
+}
+
 const char* why_not_bfloat16(const AttentionProblem& problem, const Isa& isa, const Workload& work) {
   static_assert(kMaxHeadDim <= kMaxHeadColumns);
   if (!problem.paging) return "the call has no paged cache";
   if (isa.decode_bf16 == nullptr) return "the instruction set is not avx512_bf16 with VBMI";
   if (problem.dtype != DType::bfloat16) return "the dtype is not bfloat16";
   if (problem.dim < 32) return "a key does not fill a vector";
-  if (work.gathered || work.rows > kMaxDecodeRows) return "a KV head has enough query rows to repay packing the keys";
-  return nullptr;
+  return problem.has_integer_cache() ? "the cache is int8 or int4" : why_not_rows(work);
 }
 
 FamilyPlan plan(const AttentionProblem& problem, const Isa& isa) {
   // Where the heads of a token lie side by side, one head's keys are short runs far apart, so a work tile takes several
-  // heads. They go through each key block together, which must be short for its memory to stay in cache meanwhile.
+  // heads. Memory idles during a block's softmax, so blocks are long.
   const bool heads_interleaved = std::abs(problem.k.head_stride) <= std::abs(problem.k.row_stride);
   return {.kernel = &isa.kernels->decode,
-          .max_block_keys = 64,
+          .block_keys = problem.k.dtype == DType::float32 ? kMaxDecodeKeys / 2 : kMaxDecodeKeys,
           .max_kv_heads = heads_interleaved && !lists_differ_by_head(problem) ? kMaxDecodeHeads : 1,
           .single_panel = true,
           .compute_bound = false};
@@ -39,8 +49,14 @@ FamilyPlan plan(const AttentionProblem& problem, const Isa& isa) {
 FamilyPlan plan_bfloat16(const AttentionProblem& problem, const Isa& isa) {
   FamilyPlan result = plan(problem, isa);
   result.kernel = isa.decode_bf16;
-  result.max_block_keys = kMaxDecodeKeys;
   result.speed = 1.6;
+  return result;
+}
+
+FamilyPlan plan_integers(const AttentionProblem& problem, const Isa& isa) {
+  FamilyPlan result = plan_bfloat16(problem, isa);
+  result.kernel = problem.key_format() == Format::int8 ? isa.decode_int8 : isa.decode_int4;
+  result.scratch_columns = ceil_div<int64_t>(std::max(problem.dim, problem.dim_v), 128) * kIntegerSectionFloats;
   return result;
 }
 
@@ -51,21 +67,21 @@ void attend_block(Mainloop& loop, const KvBlock& first, const KvBlock& next) {
   const int kv_heads = loop.work.kv_heads;
   // Scratch holds one head's copy of a block and one head's mask, so with either the heads go one by one.
   const bool in_place = blocks.in_place();
-  DecodeHeads heads = {.count = in_place && !problem.mask ? kv_heads : 1,
-                       .interleave = problem.paging.has_value(),
-                       .values_in_keys = blocks.values_in_keys(),
-                       .key_stride = problem.k.head_stride,
-                       .value_stride = problem.v.head_stride,
-                       .pv = loop.pv,
-                       .offsets = loop.key_offsets,
-                       .key_indices = loop.key_indices};
+  DecodeHeads heads = {
+      .count = in_place && !problem.mask ? kv_heads : 1,
+      .page = problem.paging ? static_cast<int>(std::min<int64_t>(problem.paging->page, kMaxDecodeKeys)) : 0,
+      .values_in_keys = blocks.values_in_keys(),
+      .key_stride = problem.k.head_stride,
+      .value_stride = problem.v.head_stride,
+      .pv = loop.pv,
+      .key_indices = loop.key_indices};
   for (int head = 0; head < kv_heads; head += heads.count) {
     for (int i = 0; i < heads.count; ++i) heads.panels[i] = &loop.panels[head + i].panel;
     const KvBlock after =
         blocks.footprint(head + heads.count < kv_heads ? blocks.of_later_head(first, head + 1) : next);
     heads.next_keys = after.keys;
     if (!in_place) heads.next_values = after.values;
-    const KvBlock block = blocks.readable(blocks.of_later_head(first, head));
+    const KvBlock block = blocks.readable(loop.kernels, blocks.of_later_head(first, head));
     Step step = loop.step_at(block);
     loop.panels[head].bind(problem, step);
     step.heads = &heads;
@@ -84,6 +100,7 @@ void launch(Mainloop& loop, int64_t begin, int64_t end) {
 
 }  // namespace
 
+extern constinit const Family kIntDecodeFamily = {"decode_int", why_not_integers, plan_integers, launch};
 extern constinit const Family kBf16DecodeFamily = {"decode_bf16", why_not_bfloat16, plan_bfloat16, launch};
 extern constinit const Family kDecodeFamily = {"decode", why_not, plan, launch};
 

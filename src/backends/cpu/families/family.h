@@ -19,12 +19,15 @@ struct Mainloop;
 /// What a family asks of the plans of both passes.
 struct FamilyPlan {
   const AttentionKernel* kernel;
-  std::optional<int> max_block_keys;  ///< In a key block of the forward pass, in place of what the plan prefers
-  int max_kv_heads = 1;               ///< In a work tile of the forward pass
-  bool single_panel = false;          ///< Whether a KV head's rows always make one panel, and so one query tile
-  bool compute_bound = true;          ///< Whether its products leave time to prefetch the next query tile
-  double speed = 1;                   ///< Roughly, its scores a second over those of float32 FMA
-  bool needs_amx = false;             ///< Whether it must run under an AmxConfig
+  /// In the forward pass, in place of what the plan prefers. They are not evened out, so that they stay whole pages.
+  std::optional<int> block_keys;
+  int max_kv_heads = 1;       ///< In a work tile of the forward pass
+  bool single_panel = false;  ///< Whether a KV head's rows always make one panel, and so one query tile
+  bool compute_bound = true;  ///< Whether its products leave time to prefetch the next query tile
+  double speed = 1;           ///< Roughly, its scores a second over those of float32 FMA
+  /// Floats for each row, if its packed query or its part of DecodeHeads::pv takes more than a padded row
+  int64_t scratch_columns = 0;
+  bool needs_amx = false;  ///< Whether it must run under an AmxConfig
 };
 
 /// What the choice of a family needs to know about a sequence.

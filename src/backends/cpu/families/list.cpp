@@ -8,11 +8,11 @@
 
 namespace foveal::cpu {
 
-extern const Family kBf16DecodeFamily, kDecodeFamily, kGatheredFamily, kAmxPrefillFamily, kBf16PrefillFamily,
-    kPrefillFamily;
+extern const Family kIntDecodeFamily, kBf16DecodeFamily, kDecodeFamily, kGatheredFamily, kAmxPrefillFamily,
+    kBf16PrefillFamily, kPrefillFamily;
 
 std::span<const Family* const> families() {
-  static constexpr std::array kList = {&kBf16DecodeFamily, &kDecodeFamily,      &kGatheredFamily,
+  static constexpr std::array kList = {&kIntDecodeFamily,  &kBf16DecodeFamily,  &kDecodeFamily, &kGatheredFamily,
                                        &kAmxPrefillFamily, &kBf16PrefillFamily, &kPrefillFamily};
   return kList;
 }

@@ -66,7 +66,7 @@ void launch(Mainloop& loop, int64_t begin, int64_t end) {
     const KvBlock next = loop.block_after(block, end);
     PrefetchRows* const level = loop.prefetch.level();
     prefetch_block(loop, next);
-    attend_block(loop, loop.blocks.readable(block));
+    attend_block(loop, loop.blocks.packable(loop.kernels, block));
     loop.prefetch.drop_to(level);
     block = next;
   }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 #include <vector>
 
 #include "backends/cpu/common/clear.h"
@@ -104,6 +105,9 @@ void Epilogue::finish(const QueryRows& rows, const SoftmaxState& state) const {
     }
     if (state.shrunk) rescale /= shrink_for(state.row_sum[row]);
     factors[row] = sum == 0 ? 0 : static_cast<float>(rescale / sum) * problem_.dropout.keep_scale;
+    // An integer cache holds no infinity, but the error of its codes can take a value out of range.
+    if (problem_.has_integer_cache())
+      scale_and_clamp(state.acc + row * stride_, problem_.dim_v, std::exchange(factors[row], 1), problem_.out.dtype);
     if (!problem_.lse && !problem_.saved) return;
     const double log_sum = sum == 0 ? 0 : std::log(sum);
     if (const Strided& lse = problem_.lse) set_float(lse, at.offset(lse), static_cast<float>(max + log_sum));

@@ -16,6 +16,7 @@ namespace foveal::cpu {
 struct Mainloop {
   const AttentionProblem& problem;
   const ForwardPlan& plan;
+  const Kernels& kernels;
   ScoreParams params;
   TaskQueue& queue;
   KvBlocks blocks{problem};
@@ -28,8 +29,7 @@ struct Mainloop {
 
   float *scores = nullptr, *bias = nullptr;                  ///< See Step.
   int64_t *query_offsets = nullptr, *out_offsets = nullptr;  ///< Each for the rows of a work tile
-  float* pv = nullptr;                                       ///< For this and the next two, see DecodeHeads.
-  int64_t* key_offsets = nullptr;
+  float* pv = nullptr;                                       ///< For this and the next, see DecodeHeads.
   int32_t* key_indices = nullptr;
   ListedKeys listed{};
   Step* steps = nullptr;  ///< One for each panel
@@ -41,7 +41,7 @@ struct Mainloop {
     for (QueryPanel& each : panels) {
       std::fill_n(each.panel.row_max, kMaxPanelRows, -INFINITY);
       std::fill_n(each.panel.row_sum, kMaxPanelRows, 0.0f);
-      std::fill_n(each.panel.acc, padded_columns(problem.dim_v) * acc_rows, 0.0f);
+      std::fill_n(each.panel.acc, blocks.value_stride() * acc_rows, 0.0f);
     }
   }
 

@@ -17,6 +17,12 @@ Tiles preferred_tiles(const AttentionProblem& problem) {
   return {.queries = 576, .keys = 128};
 }
 
+int choose_block_keys(const SequencePlan& plan, Tiles tiles, bool forced) {
+  const std::optional<int> own = plan.family_plan.block_keys;
+  if (forced) return std::min(tiles.keys, own.value_or(tiles.keys));
+  return own && plan.end_key - plan.first_key > *own ? *own : even_block_keys(plan, own.value_or(tiles.keys));
+}
+
 /// In rows times keys, for one KV head. Even with no keys there is the output to write.
 double cost(const SequencePlan& plan) {
   return static_cast<double>(plan.rows + kKeyLoadCost) * static_cast<double>(plan.end_key - plan.first_key + 4);
@@ -170,9 +176,9 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Isa& isa, int th
 
   const auto add = [&](const SequencePlan& planned) {
     ForwardSequence& added = plan.sequences.emplace_back(ForwardSequence{planned});
-    const int most_keys = added.family_plan.max_block_keys.value_or(tiles.keys);
-    added.block_keys = forced ? std::min(tiles.keys, most_keys) : even_block_keys(added, most_keys);
+    added.block_keys = choose_block_keys(added, tiles, forced.has_value());
     plan.tiles.keys = std::max(plan.tiles.keys, added.block_keys);
+    plan.scratch_columns = std::max(plan.scratch_columns, added.family_plan.scratch_columns);
     plan.cost += cost(added) * static_cast<double>(problem.kv_heads);
   };
   std::vector<int64_t> shared_keys(plan.prefixes.empty() ? 0 : sequence_count(problem));

@@ -56,10 +56,11 @@ struct ForwardPlan {
   Tiles tiles{};    ///< The most rows in a query tile, and the most keys in a block
   double cost = 0;  ///< Roughly, in scores
   int64_t work_tiles = 0;
-  int64_t grain = 1;        ///< How many work tiles a thread takes at a time
-  int64_t partials = 0;     ///< Rows of partial results of split-KV
-  int64_t max_panels = 0;   ///< In one work tile
-  bool has_chunks = false;  ///< Whether any work tile has more than one
+  int64_t grain = 1;            ///< How many work tiles a thread takes at a time
+  int64_t partials = 0;         ///< Rows of partial results of split-KV
+  int64_t max_panels = 0;       ///< In one work tile
+  int64_t scratch_columns = 0;  ///< The most that a family asks for
+  bool has_chunks = false;      ///< Whether any work tile has more than one
   std::vector<SharedPrefix> prefixes;
   std::vector<ForwardSequence>
       sequences;               ///< Those that have queries, and the prefixes, in the order of their work tiles

@@ -23,6 +23,11 @@ Range range_of(DType dtype) {
 
 }  // namespace
 
+void scale_and_clamp(float* acc, int64_t columns, float factor, DType output) {
+  const auto most = static_cast<float>(range_of(output).largest);
+  std::transform(acc, acc + columns, acc, [=](float x) { return std::clamp(x * factor, -most, most); });
+}
+
 void Combiner::allocate(Arena& arena, int64_t rows) {
   arena.take(max_, rows);
   arena.take(sum_, rows);

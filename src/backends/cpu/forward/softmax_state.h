@@ -22,6 +22,9 @@ inline float shrink_for(float sum) {
   return sum >= 1 ? std::bit_cast<float>((kBias - exponent - 2) << kMantissaBits) : 1;
 }
 
+/// Multiplies a row of P V by `factor`, and brings what exceeds the largest value of the output's dtype back to that.
+void scale_and_clamp(float* acc, int64_t columns, float factor, DType output);
+
 /// Combines the states of chunks, of splits or of merge_attention's parts. It adds in double precision, so that the
 /// error does not grow with their number.
 class Combiner {

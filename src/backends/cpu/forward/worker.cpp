@@ -13,28 +13,28 @@ ForwardWorker::ForwardWorker(const ForwardPlan& plan, const Kernels& kernels, co
       kernels_(kernels),
       programs_(programs),
       epilogue_(epilogue),
-      loop_{.problem = plan.problem, .plan = plan, .params = params, .queue = queue},
+      loop_{.problem = plan.problem, .plan = plan, .kernels = kernels, .params = params, .queue = queue},
       chunks_(problem_.dim_v, params.exp_scale, problem_.out.dtype),
       scratch_([this](Arena& arena) { allocate(arena); }) {}
 
 void ForwardWorker::allocate(Arena& arena) {
   const ForwardPlan& plan = loop_.plan;
   const int64_t panel_rows = plan.panel_rows(), rows = plan.max_panels * panel_rows, keys = plan.tiles.keys;
-  const int64_t dim = padded_columns(problem_.dim), dim_v = padded_columns(problem_.dim_v);
+  const int64_t dim = loop_.blocks.key_stride(), dim_v = loop_.blocks.value_stride();
   const int64_t rows_of_heads = std::min<int64_t>(plan.max_panels * kMaxDecodeRows, kMaxDecodeTileRows);
   arena.take(panels_, plan.max_panels);
   arena.take(loop_.query_offsets, rows);
   arena.take(loop_.out_offsets, rows);
-  arena.take(queries_, rows * dim);
+  arena.take(queries_, std::max(rows * dim, rows_of_heads * plan.scratch_columns));
+  arena.take(rotated_, problem_.has_integer_cache() ? panel_rows * dim : 0);
   arena.take(accs_, rows * dim_v);
   arena.take(staging_, panel_rows * std::max(dim, dim_v));
-  arena.take(loop_.scores, std::max(panel_rows, rows_of_heads) * (keys + kOverrun));
-  arena.take(loop_.key_offsets, 4 * keys);
-  arena.take(loop_.key_indices, keys);
+  arena.take(loop_.scores, std::max(panel_rows, rows_of_heads) * (keys + kMaxLanes));
+  arena.take(loop_.key_indices, keys + kMaxLanes);
   arena.take(loop_.listed.keys, keys + kMaxLanes);
   arena.take(loop_.listed.lanes, keys + kMaxLanes);
   arena.take(loop_.steps, plan.max_panels);
-  arena.take(loop_.pv, rows_of_heads * dim_v);
+  arena.take(loop_.pv, rows_of_heads * (dim_v + plan.scratch_columns));
   arena.take(loop_.bias, problem_.mask ? panel_rows * keys : 0);
   loop_.blocks.allocate(arena, keys);
   if (programs_ != nullptr) loop_.functions = programs_->for_thread(arena, keys);
@@ -115,28 +115,47 @@ void ForwardWorker::load_queries() {
   const int panel_rows = loop_.plan.panel_rows();
   // Panels are as equal as can be, since one of a single vector runs slowest.
   const auto panels = Partition::at_most(work.rows, panel_rows, loop_.plan.lanes);
+  // Decode takes the heads in turn. Far apart, their few rows would fall into the same sets of the cache.
+  const int64_t room = work.plan->family_plan.single_panel ? round_up(work.rows, 4) : panel_rows;
+  const int64_t query_stride = std::max(loop_.blocks.key_stride(), work.plan->family_plan.scratch_columns);
   loop_.panels = {panels_, static_cast<size_t>(work.kv_heads * panels.parts)};
   for (int index = 0; index < std::ssize(loop_.panels); ++index) {
     QueryPanel& each = panels_[index];
     each.kv_head = work.kv_head + index / panels.parts;
     each.first_row = work.first_row + panels.start(index % panels.parts);
     each.panel.rows = panels.size(index % panels.parts);
-    each.panel.queries = queries_ + padded_columns(problem_.dim) * panel_rows * index;
-    each.panel.acc = accs_ + padded_columns(problem_.dim_v) * panel_rows * index;
+    each.panel.queries = queries_ + query_stride * room * index;
+    each.panel.acc = accs_ + loop_.blocks.value_stride() * room * index;
     const Rows queries = rows_of_panel(each).in(problem_.q, problem_.dim, loop_.query_offsets);
     each.load_row_params(problem_, *work.plan, kernels_);
-    // Only a power of two is exact in packed queries of any dtype.
-    const float key_scale = loop_.blocks.key_scale(kernels_, each.kv_head);
-    const auto power = std::bit_cast<float>(std::bit_cast<uint32_t>(key_scale) & 0xff800000U);
-    each.panel.key_factor = key_scale / power;
-    loop_.kernel().pack_queries(queries, loop_.params.query_scale * power, staging_, each.panel.queries);
+    problem_.has_integer_cache() ? pack_rotated(queries, each.panel) : pack_scaled(queries, each);
   }
 }
 
-/// Unpacks the panel's accumulator, and applies an fp8 cache's scale to it.
+void ForwardWorker::pack_scaled(const Rows& queries, QueryPanel& each) const {
+  // Only a power of two is exact in packed queries of any dtype.
+  const float key_scale = loop_.blocks.key_scale(kernels_, each.kv_head);
+  const auto power = std::bit_cast<float>(std::bit_cast<uint32_t>(key_scale) & 0xff800000U);
+  each.panel.key_factor = key_scale / power;
+  loop_.kernel().pack_queries(queries, loop_.params.query_scale * power, staging_, each.panel.queries);
+}
+
+void ForwardWorker::pack_rotated(const Rows& queries, Panel& panel) const {
+  const int64_t columns = loop_.blocks.key_columns();
+  kernels_.integers.rotate_queries(queries, loop_.params.query_scale, rotated_);
+  int64_t offsets[kMaxPanelRows];
+  for (int row = 0; row < queries.count; ++row) offsets[row] = row * columns;
+  const Rows rotated = {rotated_, offsets, 1, queries.count, static_cast<int>(columns), DType::float32};
+  loop_.kernel().pack_queries(rotated, 1, staging_, panel.queries);
+}
+
+/// Unpacks the panel's accumulator, and applies an fp8 cache's scale to it, or undoes an integer cache's rotation.
 SoftmaxState ForwardWorker::state_of(QueryPanel& panel) const {
-  float* acc = loop_.kernel().unpack_acc(panel.panel, static_cast<int>(problem_.dim_v), staging_);
-  if (const float scale = loop_.blocks.value_scale(kernels_, panel.kv_head); scale != 1) {
+  float* acc = loop_.kernel().unpack_acc(panel.panel, static_cast<int>(loop_.blocks.value_columns()), staging_);
+  if (problem_.has_integer_cache()) {
+    kernels_.integers.restore_values(acc, {staging_, panel.panel.rows, static_cast<int>(problem_.dim_v)});
+    acc = staging_;
+  } else if (const float scale = loop_.blocks.value_scale(kernels_, panel.kv_head); scale != 1) {
     const int64_t floats = panel.panel.rows * padded_columns(problem_.dim_v);
     std::transform(acc, acc + floats, staging_, [scale](float x) { return x * scale; });
     acc = staging_;

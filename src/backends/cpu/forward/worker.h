@@ -24,6 +24,8 @@ class ForwardWorker {
   void run_shrunk();
   float launch_shrunk(int64_t begin, int64_t end);
   void load_queries();
+  void pack_scaled(const Rows& queries, QueryPanel& each) const;
+  void pack_rotated(const Rows& queries, Panel& panel) const;
   SoftmaxState state_of(QueryPanel& panel) const;
   bool is_finite(const QueryPanel& panel, const SoftmaxState& state) const;
   QueryRows rows_of_panel(const QueryPanel& panel) const;
@@ -35,7 +37,7 @@ class ForwardWorker {
   Mainloop loop_;
 
   QueryPanel* panels_ = nullptr;
-  float *queries_ = nullptr, *accs_ = nullptr, *staging_ = nullptr;
+  float *queries_ = nullptr, *accs_ = nullptr, *staging_ = nullptr, *rotated_ = nullptr;
   Combiner chunks_;
   Scratch scratch_;
 };

@@ -32,11 +32,14 @@ void add_native(std::vector<Isa>& isas) {
     isas.push_back({"avx512", &kAvx512Kernels});
     if (__builtin_cpu_supports("avx512bf16")) {
       // Intel's cores do fewer products a cycle with the dot instruction than with FMA; AMD's do twice as many.
-      const AttentionKernel* decode = __builtin_cpu_supports("avx512vbmi") ? &kAvx512Bf16Decode : nullptr;
+      const bool vbmi = __builtin_cpu_supports("avx512vbmi"), vnni = vbmi && __builtin_cpu_supports("avx512vnni");
+      const AttentionKernel *int8 = vnni ? &kAvx512Int8Decode : nullptr, *int4 = vnni ? &kAvx512Int4Decode : nullptr;
       isas.insert(__builtin_cpu_is("amd") ? isas.begin() : isas.end(),
-                  {"avx512_bf16", &kAvx512Kernels, &kAvx512Bf16Prefill, nullptr, decode});
+                  {"avx512_bf16", &kAvx512Kernels, &kAvx512Bf16Prefill, nullptr, vbmi ? &kAvx512Bf16Decode : nullptr,
+                   int8, int4});
       if (has_amx() || amx_is_assumed()) {
-        isas.insert(has_amx() ? isas.begin() : isas.end(), {"amx", &kAvx512Kernels, nullptr, &kAmxPrefill});
+        isas.insert(has_amx() ? isas.begin() : isas.end(),
+                    {"amx", &kAvx512Kernels, nullptr, &kAmxPrefill, nullptr, int8, int4});
       }
     }
   }

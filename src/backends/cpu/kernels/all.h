@@ -5,7 +5,9 @@
 #include "backends/cpu/kernels/decode/attend.h"
 #include "backends/cpu/kernels/functions/apply.h"
 #include "backends/cpu/kernels/gathered/attend.h"
+#include "backends/cpu/kernels/integer_rows.h"
 #include "backends/cpu/kernels/mask_bits.h"
+#include "backends/cpu/kernels/page_copy.h"
 #include "backends/cpu/kernels/prefill/attend.h"
 #include "backends/cpu/kernels/rotary.h"
 
@@ -18,6 +20,7 @@ constexpr Kernels kKernelsFor = {.lanes = V::kLanes,
                                  .gathered = Gathered<V>::kKernel,
                                  .read_rows = read_rows<V>,
                                  .write_rows = write_rows<V>,
+                                 .copy_rows = copy_rows<V>,
                                  .all_finite = all_finite<V>,
                                  .pack_column_tiles = pack_column_tiles<V>,
                                  .backward = Gradients<V>::accumulate,
@@ -25,6 +28,7 @@ constexpr Kernels kKernelsFor = {.lanes = V::kLanes,
                                  .normalize_rows = normalize_rows<V>,
                                  .rotate_rows = rotate_rows<V>,
                                  .functions = ApplyFunctions<V>::kKernels,
-                                 .masks = MaskBits<V>::kKernels};
+                                 .masks = MaskBits<V>::kKernels,
+                                 .integers = IntegerRows<V>::kKernels};
 
 }  // namespace foveal::cpu

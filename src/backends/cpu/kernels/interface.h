@@ -20,8 +20,10 @@ constexpr int kMaxPanelRows = kPanelVectors * kMaxLanes;
 constexpr int kOverrun = 8;
 /// The most KV heads that a decode kernel takes in one step, the most rows of each, and the most rows of all.
 constexpr int kMaxDecodeHeads = 32, kMaxDecodeRows = 32, kMaxDecodeTileRows = 256;
-/// The most keys in a block of the bfloat16 decode kernel, and the most columns.
+/// The most keys in a block of a decode kernel, and the most columns.
 constexpr int kMaxDecodeKeys = 256, kMaxHeadColumns = 576;
+/// The scratch that the integer decode kernel needs for each 128 columns of a row, for its query and again for P V.
+constexpr int kIntegerSectionFloats = 176;
 /// The most panels whose terms of dK and dV the backward kernel sums in registers.
 constexpr int kGroupPanels = 4;
 
@@ -36,6 +38,14 @@ struct Rows {
   int64_t column_stride;
   int count, columns;
   DType dtype;
+  /// kInt8Rows or kInt4Rows for the rows of such a cache, and else 0. Then the offsets count bytes, and the columns are
+  /// whole groups. Only the decode kernels and IntegerKernels take these.
+  uint8_t integers = 0;
+};
+
+/// In a paged cache, column c of a row lies at c / size * stride + c % size * column_stride.
+struct ColumnGroups {
+  int64_t size, stride;
 };
 
 /// What turns a dot product into a score. common/score_params.h says how the softmax scale is divided up.
@@ -96,14 +106,13 @@ struct PrefetchStack {
 /// Neighbouring KV heads that the decode kernel takes in one step, each with one panel. With a mask there is only one.
 struct DecodeHeads {
   int count;
-  bool interleave;      ///< Whether to reorder the keys as decode/streams.h says. Not with a mask or dropout.
+  int page;             ///< Of a paged cache, whose keys are reordered as decode/streams.h says; else 0
   bool values_in_keys;  ///< Whether the values are a view of the keys, as in MLA, and so in cache once those are read
   Panel* panels[kMaxDecodeHeads];
   int64_t key_stride, value_stride;  ///< From one head to the next
   Rows next_keys;                    ///< To prefetch: the first head's keys in the next step; perhaps none
   Rows next_values;                  ///< Likewise; given only if this step's block is a copy, and so in cache already
   float* pv;                         ///< Scratch for P V of all the panels
-  int64_t* offsets;                  ///< Scratch for the row offsets of four blocks
   int32_t* key_indices;              ///< Scratch for the index of each key of a block
 };
 
@@ -226,6 +235,16 @@ struct MaskKernels {
   int64_t (*count_either)(const uint64_t* a, const uint64_t* b, int64_t words);
 };
 
+/// For an int8 or int4 cache, whose keys and values are rotated. problem/integer_rows.h has the terms.
+struct IntegerKernels {
+  /// Into contiguous rows of float32 or bfloat16.
+  void (*dequantize)(Rows source, const Rows& target);
+  /// Multiplies by `factor` and rotates, into rows of whole groups of floats.
+  void (*rotate_queries)(const Rows& queries, float factor, float* target);
+  /// Undoes the rotation of such rows, perhaps in place.
+  void (*restore_values)(const float* source, const FloatRows& target);
+};
+
 /// What every instruction set provides.
 struct Kernels {
   int lanes;
@@ -234,6 +253,8 @@ struct Kernels {
   void (*read_rows)(const Rows& source, float* target);
   /// Stores each padded row times its factor.
   void (*write_rows)(const float* source, const float* factors, const Rows& target);
+  /// Copies rows of a paged cache as they are, one after another.
+  void (*copy_rows)(const Rows& source, ColumnGroups groups, void* target);
   bool (*all_finite)(const float* padded_rows, int64_t floats);
   /// Converts rows to floats in the order [column / kMaxLanes][row][column % kMaxLanes].
   void (*pack_column_tiles)(const Rows& source, float* target);
@@ -246,9 +267,10 @@ struct Kernels {
   void (*rotate_rows)(const FloatRows& rows, const Angles& angles);
   FunctionKernels functions;
   MaskKernels masks;
+  IntegerKernels integers;
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kNeonKernels;
-extern const AttentionKernel kAvx512Bf16Prefill, kAvx512Bf16Decode, kAmxPrefill;
+extern const AttentionKernel kAvx512Bf16Prefill, kAvx512Bf16Decode, kAvx512Int8Decode, kAvx512Int4Decode, kAmxPrefill;
 
 }  // namespace foveal::cpu

@@ -41,10 +41,30 @@ void pack_rows(const Rows& source, float scale, float* target) {
   }
 }
 
+/// The usual case of what follows, two rows at a time.
+template <class V>
+void pair_column_tiles(const Rows source, int64_t height, float* target) {
+  static_assert(V::kLanes == kMaxLanes);
+  const auto* base = static_cast<const BFloat*>(source.base);
+  for (int row = 0; row < source.count; row += 2, target += kMaxLanes) {
+    const bool alone = row + 1 == source.count;
+    const BFloat *first = base + source.offsets[row], *second = base + source.offsets[alone ? row : row + 1];
+    const uint32_t kept = alone ? 0 : ~0U;
+    for (int column = 0; column < source.columns; column += kMaxLanes) {
+      const Bits<V> low = as_bits<V>(load<V>(first + column)) >> 16, high = as_bits<V>(load<V>(second + column));
+      store<V>(target + column * height, as_float<V>(low | (high & kept)));
+    }
+  }
+}
+
 /// For a product that sums over the rows: tiles of kMaxLanes columns by `height` words, one after another, with pairs
 /// along the rows. The product then reads memory in order.
 template <class V>
 FOVEAL_INLINE void pack_column_tiles_of_height(const Rows& source, int64_t height, float* target) {
+  if constexpr (HasDot<V>) {
+    if (source.dtype == DType::bfloat16 && whole_columns<V>(source) == source.columns)
+      return pair_column_tiles<V>(source, height, target);
+  }
   for_each_vector<V>(source, [=](int row, int column, Float<V> x) {
     float* to =
         target + (column & -kMaxLanes) * height + row / kElementsPerWord<V> * kMaxLanes + (column & (kMaxLanes - 1));

@@ -23,6 +23,13 @@ FOVEAL_INLINE void with_cache_elements(const Rows& rows, const Function& functio
   with_elements<V>(rows, function);
 }
 
+template <class V>
+FOVEAL_INLINE int element_bytes(const Rows& rows) {
+  int bytes = 1;
+  if (rows.integers == 0) with_cache_elements<V>(rows, [&]<class T>(const T*) { bytes = sizeof(T); });
+  return bytes;
+}
+
 /// How many leading columns can be moved as whole vectors.
 template <class V>
 FOVEAL_INLINE int whole_columns(const Rows& rows) {
@@ -34,6 +41,9 @@ template <class V, class T>
 [[gnu::noinline]] Float<V> gather(const T* row, int column, const Rows& rows) {
   T elements[V::kLanes] = {};
   const int count = min<V>(V::kLanes, rows.columns - column);
+  if constexpr (requires { V::copy_first(row, count, elements); }) {
+    if (rows.column_stride == 1) return V::copy_first(row + column, count, elements), load<V>(elements);
+  }
   for (int i = 0; i < count; ++i) {
     __builtin_memcpy(&elements[i], row + (column + i) * rows.column_stride, sizeof(T));
   }

@@ -8,6 +8,8 @@
 //   lane_bits(x)       a bit for each lane of a comparison's result
 //   widen(p)           kLanes Half or BFloat as floats, or kLanes Flag as integers
 //   extend(p)          optional: kLanes signed bytes as 16-bit integers
+//   copy_first(p, n, to)   optional: n elements, and zeros up to kLanes, without reading past them
+//   load_pieces(p, stride)   with more than 4 lanes: a vector of 16-byte pieces that lie `stride` elements apart
 //   narrow(p, x)       stores floats as Half, or the low halves of Bits as BFloat
 //   transpose(x)       of kLanes vectors, in place
 //   sum4(x, p)         stores the horizontal sums of four vectors
@@ -21,6 +23,7 @@
 #include <cstdint>
 #include <limits>
 #include <type_traits>
+#include <utility>
 
 #include "backends/cpu/kernels/interface.h"
 
@@ -68,6 +71,13 @@ constexpr int max(int a, int b) {
 template <class V>
 constexpr int64_t padded(int columns) {
   return (columns + kMaxLanes - 1) & -kMaxLanes;
+}
+
+/// The stride of the decode kernel's rows of scores. It is an odd number of cache lines, since it writes to all in
+/// turn.
+template <class V>
+constexpr int64_t score_stride(int keys) {
+  return padded<V>(keys) | kMaxLanes;
 }
 
 template <class V>
@@ -178,12 +188,23 @@ FOVEAL_INLINE void store(BFloat* target, Float<V> x) {
   V::narrow(target, magnitude<V>(x) <= kInfinity ? nearest_even : high | 0x40U);
 }
 
-template <class V>
-FOVEAL_INLINE float lane_max(Float<V> x) {
-  float largest = x[0];
-  FOVEAL_UNROLL
-  for (int lane = 1; lane < V::kLanes; ++lane) largest = x[lane] > largest ? x[lane] : largest;
-  return largest;
+/// Lane l gets lane l ^ kDistance.
+template <class V, int kDistance, int... kLane>
+FOVEAL_INLINE Float<V> swap_lanes(Float<V> x, std::integer_sequence<int, kLane...> /*lanes*/) {
+  return Float<V>{x[kLane ^ kDistance]...};
+}
+
+template <class V, int kDistance>
+FOVEAL_INLINE Float<V> swap_lanes(Float<V> x) {
+  return swap_lanes<V, kDistance>(x, std::make_integer_sequence<int, V::kLanes>());
+}
+
+/// The largest lane, in every lane. A NaN may be passed over.
+template <class V, int kDistance = V::kLanes / 2>
+FOVEAL_INLINE Float<V> lane_max(Float<V> x) {
+  x = V::max(x, swap_lanes<V, kDistance>(x));
+  if constexpr (kDistance > 1) return lane_max<V, kDistance / 2>(x);
+  return x;
 }
 
 template <class V>

@@ -31,6 +31,10 @@ struct Avx2 {
   }
   static Int widen(const Flag* source) { return __builtin_bit_cast(Int, _mm256_cvtepu8_epi32(_mm_loadu_si64(source))); }
   static __m128i extend(const void* source) { return _mm_cvtepi8_epi16(_mm_loadu_si64(source)); }
+  template <class T>
+  static Float load_pieces(const T* source, int64_t stride) {
+    return _mm256_castsi256_ps(_mm256_set_m128i(load_halves(source + stride), load_halves(source)));
+  }
 
   static void narrow(Half* target, Float x) { store_halves(target, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
   static void narrow(BFloat* target, Bits x) {

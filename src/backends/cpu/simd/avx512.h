@@ -43,28 +43,48 @@ struct Avx512Vector {
   static Int widen(const Flag* source) { return __builtin_bit_cast(Int, _mm512_cvtepu8_epi32(_mm_loadu_epi8(source))); }
   static __m256i extend(const void* source) { return _mm256_cvtepi8_epi16(_mm_loadu_epi8(source)); }
 
+  FOVEAL_INLINE static Float join(__m128 a, __m128 b, __m128 c, __m128 d) {
+    return _mm512_insertf32x4(_mm512_insertf32x4(_mm512_insertf32x4(_mm512_zextps128_ps512(a), b, 1), c, 2), d, 3);
+  }
+
+  template <class T>
+  FOVEAL_INLINE static Float load_pieces(const T* source, int64_t stride) {
+    const auto piece = [=](int i) { return _mm_castsi128_ps(_mm_loadu_epi8(source + i * stride)); };
+    return join(piece(0), piece(1), piece(2), piece(3));
+  }
+
+  template <class T>
+  FOVEAL_INLINE static void copy_first(const T* source, int count, T* target) {
+    const auto lanes = static_cast<__mmask16>((1U << count) - 1);
+    if constexpr (sizeof(T) == 1) _mm_storeu_epi8(target, _mm_maskz_loadu_epi8(lanes, source));
+    if constexpr (sizeof(T) == 2) store_halves(target, _mm256_maskz_loadu_epi16(lanes, source));
+    if constexpr (sizeof(T) == 4) _mm512_storeu_ps(target, _mm512_maskz_loadu_ps(lanes, source));
+  }
+
   static void narrow(Half* target, Float x) { store_halves(target, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
   static void narrow(BFloat* target, Bits x) {
     store_halves(target, _mm512_cvtepi32_epi16(__builtin_bit_cast(__m512i, x)));
   }
 
+  /// Of four vectors, as four squares side by side.
+  FOVEAL_INLINE static void transpose_within_quarters(Float* x) {
+    const Float a = _mm512_shuffle_ps(x[0], x[1], 0x44), b = _mm512_shuffle_ps(x[2], x[3], 0x44);
+    const Float c = _mm512_shuffle_ps(x[0], x[1], 0xee), d = _mm512_shuffle_ps(x[2], x[3], 0xee);
+    x[0] = _mm512_shuffle_ps(a, b, 0x88);
+    x[1] = _mm512_shuffle_ps(a, b, 0xdd);
+    x[2] = _mm512_shuffle_ps(c, d, 0x88);
+    x[3] = _mm512_shuffle_ps(c, d, 0xdd);
+  }
+
   FOVEAL_INLINE static void transpose(Float (&x)[kLanes]) {
-    Float quads[kLanes];
     FOVEAL_UNROLL
-    for (int i = 0; i < kLanes; i += 4) {
-      const Float a = _mm512_shuffle_ps(x[i], x[i + 1], 0x44), b = _mm512_shuffle_ps(x[i + 2], x[i + 3], 0x44);
-      const Float c = _mm512_shuffle_ps(x[i], x[i + 1], 0xee), d = _mm512_shuffle_ps(x[i + 2], x[i + 3], 0xee);
-      quads[i] = _mm512_shuffle_ps(a, b, 0x88);
-      quads[i + 1] = _mm512_shuffle_ps(a, b, 0xdd);
-      quads[i + 2] = _mm512_shuffle_ps(c, d, 0x88);
-      quads[i + 3] = _mm512_shuffle_ps(c, d, 0xdd);
-    }
+    for (int i = 0; i < kLanes; i += 4) transpose_within_quarters(x + i);
     FOVEAL_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const Float a = _mm512_shuffle_f32x4(quads[i], quads[i + 4], 0x44);
-      const Float b = _mm512_shuffle_f32x4(quads[i + 8], quads[i + 12], 0x44);
-      const Float c = _mm512_shuffle_f32x4(quads[i], quads[i + 4], 0xee);
-      const Float d = _mm512_shuffle_f32x4(quads[i + 8], quads[i + 12], 0xee);
+      const Float a = _mm512_shuffle_f32x4(x[i], x[i + 4], 0x44);
+      const Float b = _mm512_shuffle_f32x4(x[i + 8], x[i + 12], 0x44);
+      const Float c = _mm512_shuffle_f32x4(x[i], x[i + 4], 0xee);
+      const Float d = _mm512_shuffle_f32x4(x[i + 8], x[i + 12], 0xee);
       x[i] = _mm512_shuffle_f32x4(a, b, 0x88);
       x[i + 4] = _mm512_shuffle_f32x4(a, b, 0xdd);
       x[i + 8] = _mm512_shuffle_f32x4(c, d, 0x88);

@@ -19,7 +19,6 @@ Rows slice(Rows rows, int begin, int count) {
 template <class V, class Products = FloatProducts<V>>
 struct Decode {
   using Rescales = float[kMaxDecodeHeads][kMaxDecodeRows];
-  using Prefetcher = typename Products::Prefetcher;
 
   static void pack_queries(const Rows& queries, float scale, float* /*staging*/, float* packed) {
     read_scaled_rows<V>(queries, scale, packed);
@@ -31,44 +30,29 @@ struct Decode {
     const DecodeHeads& heads = *step.heads;
     const int rows = step.panel->rows;
 
-    int64_t* free_offsets = heads.offsets;
-    const auto in_read_order = [&](Rows block, int64_t head_stride) {
-      if (heads.interleave) {
-        list_interleaved<V, Products::kStreams>(block.count, free_offsets,
-                                                [from = block.offsets](int key) { return from[key]; });
-        block.offsets = free_offsets;
-        free_offsets += block.count;
-      }
-      return HeadRows{block, heads.count, head_stride};
-    };
-    const HeadRows k = in_read_order(slice<V>(step.block->keys, visible.begin, visible.count), heads.key_stride);
-    const HeadRows v = in_read_order(slice<V>(step.block->values, visible.begin, visible.count), heads.value_stride);
-    const HeadRows next_k = in_read_order(heads.next_keys, heads.key_stride);
-    auto prefetcher = heads.next_values.count > 0
-                          ? Prefetcher(next_k, in_read_order(heads.next_values, heads.value_stride))
-                          : Prefetcher(k, heads.values_in_keys && next_k.count > 0 ? next_k : v, next_k);
+    const Streams<V> streams(slice<V>(step.block->keys, visible.begin, visible.count),
+                             slice<V>(step.block->values, visible.begin, visible.count), heads);
     list_key_indices(heads, step.block->first_key + visible.begin, visible);
     const float* q[kMaxDecodeHeads];
     for (int head = 0; head < heads.count; ++head) q[head] = heads.panels[head]->queries;
 
     Rescales rescales;
-    Products::multiply_qk(k, q, rows, step.scores, prefetcher);         // S = Q K^T
-    online_softmax(step, visible, heads, rows, rescales);               // P = exp(S - row max)
-    Products::multiply_pv(v, step.scores, rows, heads.pv, prefetcher);  // P V
-    rescale_and_add(heads, rows, v, rescales);                          // acc = acc * rescale + P V
+    Products::multiply_qk(streams.keys, q, rows, step.scores);           // S = Q K^T
+    online_softmax(step, visible, heads, rows, rescales);                // P = exp(S - row max)
+    Products::multiply_pv(streams.values, step.scores, rows, heads.pv);  // P V
+    rescale_and_add(heads, rows, streams.values, rescales);              // acc = acc * rescale + P V
   }
 
   /// Says which key each score belongs to, for masking by position and for the presets.
   FOVEAL_INLINE static void list_key_indices(const DecodeHeads& heads, int first_key, const VisibleKeys& visible) {
     const auto index = [first_key](int key) { return first_key + key; };
-    const int interleaved = heads.interleave ? visible.count : 0;
-    list_interleaved<V, Products::kStreams>(interleaved, heads.key_indices, index);
-    for (int key = interleaved; key < padded<V>(visible.count); ++key) heads.key_indices[key] = index(key);
+    list_in_rounds<V>(visible.count, heads.page > 0, heads.key_indices, index);
+    for (int key = visible.count; key < score_stride<V>(visible.count); ++key) heads.key_indices[key] = index(key);
   }
 
   FOVEAL_INLINE static void online_softmax(const Step& step, const VisibleKeys& visible, const DecodeHeads& heads,
                                            int rows, Rescales& rescales) {
-    const int64_t floats = rows * padded<V>(visible.count);
+    const int64_t floats = rows * score_stride<V>(visible.count);
     for (int head = 0; head < heads.count; ++head) {
       const float factor = heads.panels[head]->key_factor;
       float* const scores = step.scores + head * floats;
@@ -106,11 +90,14 @@ struct Decode {
 
   /// The backward kernel takes the scores as a panel tile, so they are transposed.
   static void multiply_qk(const QkProduct& product) {
-    const int count = product.counts[(product.rows - 1) / V::kLanes];
-    const HeadRows k = {slice<V>(*product.keys, product.begin, count), 1, 0};
-    Prefetcher prefetcher(k, {}, {});
-    Products::multiply_qk(k, &product.queries, product.rows, product.staging, prefetcher);
-    transpose<V>(product.staging, padded<V>(count), product.rows, count, product.scores, kPanelRows<V>);
+    const int all = product.counts[(product.rows - 1) / V::kLanes];
+    for (int key = 0; key < all; key += kMaxDecodeKeys) {
+      const int count = min<V>(all - key, kMaxDecodeKeys);
+      const Streams<V> streams(slice<V>(*product.keys, product.begin + key, count), {}, {.count = 1});
+      Products::multiply_qk(streams.keys, &product.queries, product.rows, product.staging);
+      transpose<V>(product.staging, score_stride<V>(count), product.rows, count, product.scores + key * kPanelRows<V>,
+                   kPanelRows<V>);
+    }
   }
 
   static constexpr AttentionKernel kKernel = {.pack_queries = pack_queries,

@@ -1,221 +1,236 @@
-// The decode kernel's two products, for several heads at once, in the rounds of streams.h. S, P and P V are padded
-// rows, one head's after another's.
+// The decode kernel's two products, for several heads at once, in the rounds of streams.h. The rows of S and P are
+// score_stride apart and those of P V are padded, one head's after another's.
 #pragma once
 
 #include "backends/cpu/kernels/decode/streams.h"
-#include "backends/cpu/kernels/rows.h"
 
 namespace foveal::cpu {
 
-/// Covers the rows from `row` to `end` with groups of kRows, and what is left with smaller powers of two.
-template <class V, int kRows, class Function>
-FOVEAL_INLINE void in_row_groups(int row, int end, const Function& function) {
-  for (; row + kRows <= end; row += kRows) function.template operator()<kRows>(row);
-  if constexpr (kRows > 1) in_row_groups<V, kRows / 2>(row, end, function);
-}
-
-/// S = Q K^T. Only the first group of rows prefetches, since it leaves the keys in cache for the others.
-template <class V, int kStreams>
-struct DecodeQk {
-  const HeadRows& keys;
-  const float* const* queries;  ///< Of each head
-  int rows;
-  float* scores;
-
-  void run(StreamPrefetcher<V, kStreams>* prefetcher) const {
-    with_cache_elements<V>(keys, [&](const auto* base) {
-      in_row_groups<V, 4>(0, rows,
-                          [&]<int kRows>(int row) { multiply<kRows>(base, row, row == 0 ? prefetcher : nullptr); });
-    });
-  }
-
-  template <int kRows, class T>
-  [[gnu::noinline]] void multiply(const T* base, int row, StreamPrefetcher<V, kStreams>* prefetcher) const {
-    // With few registers a round is taken a few keys at a time, not a few rows, so that each key is widened once.
-    constexpr int kKeys = min<V>(kStreams, V::kRegisters / 2 / kRows);
-    const HeadRows from = keys;
-    const int head_rows = rows;
-    float* const first_scores = scores + row * padded<V>(from.count);
-    const int count = keys.count, dim = keys.columns, whole = whole_columns<V>(keys);
-    const int64_t query_stride = padded<V>(dim), stride = padded<V>(keys.count);
-    const auto contiguous = [](const T* at, int column) { return load<V>(at + column); };
-    const auto strided = [&](const T* at, int column) { return gather<V>(at, column, keys); };
-    for (int key = 0; key < count; key += kStreams) {
-      const T* starts[kStreams];
-      FOVEAL_UNROLL
-      for (int k = 0; k < kStreams; ++k) starts[k] = base + from.offsets[min<V>(key + k, count - 1)];
-      for (int head = 0; head < from.heads; ++head) {
-        if (prefetcher != nullptr) prefetcher->prefetch();
-        const float* head_queries = queries[head] + row * query_stride;
-        const int64_t origin = head * from.head_stride;
-        Float<V> sums[kRows][kStreams] = {};
-        const auto add = [&](int first, int column, auto read) __attribute__((always_inline)) {
-          Float<V> x[kKeys];
-          FOVEAL_UNROLL
-          for (int k = 0; k < kKeys; ++k) x[k] = read(starts[first + k] + origin, column);
-          FOVEAL_UNROLL
-          for (int r = 0; r < kRows; ++r) {
-            const Float<V> query = in_register<V>(load<V>(head_queries + r * query_stride + column));
-            FOVEAL_UNROLL
-            for (int k = 0; k < kKeys; ++k) sums[r][first + k] = V::fma(query, x[k], sums[r][first + k]);
-          }
-        };
-        FOVEAL_UNROLL
-        for (int first = 0; first < kStreams; first += kKeys) {
-          int column = 0;
-          for (; column < whole; column += V::kLanes) add(first, column, contiguous);
-          for (; column < dim; column += V::kLanes) add(first, column, strided);
-        }
-        FOVEAL_UNROLL
-        for (int r = 0; r < kRows; ++r) V::sum4(sums[r], first_scores + (head * head_rows + r) * stride + key);
-      }
-    }
-  }
-};
-
-/// P V over one key block, summed from zero.
-template <class V, int kStreams>
-struct DecodePv {
-  const HeadRows& values;
+/// One head's rows of P from some key on, and of P V. With kPaired, a word of P or of V is two keys' bfloat16.
+template <class V, bool kPaired>
+struct PvTile {
   const float* p;
-  int rows;
+  int64_t p_stride;
   float* pv;
+  int64_t pv_stride;
+  int rows;
 
-  void run(StreamPrefetcher<V, kStreams>* prefetcher) const {
-    with_cache_elements<V>(values, [&](const auto* base) {
-      in_row_groups<V, 4>(0, rows,
-                          [&]<int kRows>(int row) { multiply<kRows>(base, row, row == 0 ? prefetcher : nullptr); });
-    });
-  }
-
-  template <int kRows, class T>
-  [[gnu::noinline]] void multiply(const T* base, int row, StreamPrefetcher<V, kStreams>* prefetcher) const {
-    constexpr int kVectors = min<V>(V::kRegisters / 2 / kRows, 4), kColumns = kVectors * V::kLanes;
-    const HeadRows from = values;
-    const int count = from.count, whole = whole_columns<V>(from);
-    // A pass over more keys loads and stores the sums less often, but with many heads would read memory out of order.
-    const int pass_keys = from.heads >= 4 ? kStreams : from.heads > 1 ? 4 * kStreams : count;
-    const int64_t p_stride = padded<V>(count), stride = padded<V>(from.columns), head_rows = rows;
-    const float* const first_p = p + row * p_stride;
-    float* const first_pv = pv + row * stride;
-    const auto contiguous = [](const T* at, int column) { return load<V>(at + column); };
-    const auto strided = [&](const T* at, int column) { return gather<V>(at, column, values); };
-    for (int first = 0; first < count; first += pass_keys) {
-      for (int head = 0; head < from.heads; ++head) {
-        const Pass<T> pass = {.base = base + head * from.head_stride,
-                              .offsets = from.offsets + first,
-                              .count = min<V>(pass_keys, count - first),
-                              .p = first_p + head * head_rows * p_stride + first,
-                              .p_stride = p_stride,
-                              .pv = first_pv + head * head_rows * stride,
-                              .pv_stride = stride,
-                              .first = first == 0};
-        int column = pass.count == kStreams ? whole & -kRoundColumns : 0;
-        if (column > 0) add_round<kRows>(pass, column, prefetcher);
-        const auto once = [&] { return column == 0 ? prefetcher : nullptr; };
-        for (; column + kColumns <= whole; column += kColumns) add<kRows, kVectors>(pass, column, contiguous, once());
-        for (; column < whole; column += V::kLanes) add<kRows, 1>(pass, column, contiguous, once());
-        for (; column < from.columns; column += V::kLanes) add<kRows, 1>(pass, column, strided, once());
-      }
-    }
-  }
-
-  /// Some keys of one head.
-  template <class T>
-  struct Pass {
-    const T* base;
-    const int64_t* offsets;
-    int count;
-    const float* p;
-    int64_t p_stride;
-    float* pv;
-    int64_t pv_stride;
-    bool first;  ///< Whether the sums start from zero
-  };
-
-  static constexpr int kRoundColumns = 2 * V::kLanes;
-
-  /// A pass of a single round has too few keys to repay holding the sums in registers, so this holds P there instead.
-  template <int kRows, class T>
-  FOVEAL_INLINE static void add_round(const Pass<T>& pass, int columns, StreamPrefetcher<V, kStreams>* prefetcher) {
-    constexpr int kHeld = min<V>(kRows, V::kRegisters / 2 / kStreams);
-    if (prefetcher != nullptr) prefetcher->prefetch();
-    FOVEAL_UNROLL
-    for (int row = 0; row < kRows; row += kHeld) {
-      pass.first ? sweep_columns<kHeld, true>(pass, row, columns) : sweep_columns<kHeld, false>(pass, row, columns);
-    }
-  }
-
-  template <int kRows, bool kFirst, class T>
-  FOVEAL_INLINE static void sweep_columns(const Pass<T>& pass, int row, int columns) {
-    const T* starts[kStreams];
-    Float<V> weights[kRows][kStreams];
-    FOVEAL_UNROLL
-    for (int k = 0; k < kStreams; ++k) {
-      starts[k] = pass.base + pass.offsets[k];
+  /// Adds the product with a few values, from `column` on. A round has too few keys to repay holding the sums in
+  /// registers, so the values stay there while the rows go by.
+  template <int kDepth, int kVectors>
+  FOVEAL_INLINE void add(const Float<V> (&values)[kDepth][kVectors], int64_t column,
+                         int columns = kVectors * V::kLanes) const {
+    const float* weights = p;
+    float* sums = pv + column;
+    int left = rows;
+    do {
+      Float<V> row[kVectors];
       FOVEAL_UNROLL
-      for (int r = 0; r < kRows; ++r) weights[r][k] = V::splat(pass.p[(row + r) * pass.p_stride + k]);
-    }
-    float* const first_pv = pass.pv + row * pass.pv_stride;
-    const int64_t stride = pass.pv_stride;
-    for (int64_t column = 0; column < columns; column += kRoundColumns) {
-      const auto pv_at = [&](int i) { return first_pv + i / 2 * stride + column + i % 2 * V::kLanes; };
-      Float<V> sums[2 * kRows];
+      for (int v = 0; v < kVectors; ++v) row[v] = v * V::kLanes < columns ? load<V>(sums + v * V::kLanes) : Float<V>{};
       FOVEAL_UNROLL
-      for (int i = 0; i < 2 * kRows; ++i) sums[i] = kFirst ? Float<V>{} : load<V>(pv_at(i));
-      FOVEAL_UNROLL
-      for (int k = 0; k < kStreams; ++k) {
-        const Float<V> value[2] = {load<V>(starts[k] + column), load<V>(starts[k] + column + V::kLanes)};
+      for (int k = 0; k < kDepth; ++k) {
+        const Float<V> weight = V::splat(weights[k]);
         FOVEAL_UNROLL
-        for (int i = 0; i < 2 * kRows; ++i) sums[i] = V::fma(weights[i / 2][k], value[i % 2], sums[i]);
+        for (int v = 0; v < kVectors; ++v) {
+          if constexpr (kPaired) {
+            row[v] = V::dot(weight, values[k][v], row[v]);
+          } else {
+            row[v] = V::fma(weight, values[k][v], row[v]);
+          }
+        }
       }
       FOVEAL_UNROLL
-      for (int i = 0; i < 2 * kRows; ++i) store<V>(pv_at(i), sums[i]);
-    }
+      for (int v = 0; v < kVectors; ++v) {
+        if (v * V::kLanes < columns) store<V>(sums + v * V::kLanes, row[v]);
+      }
+      weights += p_stride;
+      sums += pv_stride;
+    } while (--left > 0);
   }
 
-  /// Holds kRows by kVectors of the sums in registers through all the keys of a pass.
-  template <int kRows, int kVectors, class T, class Read>
-  FOVEAL_INLINE static void add(const Pass<T>& pass, int column, const Read& read,
-                                StreamPrefetcher<V, kStreams>* prefetcher) {
-    const auto pv_at = [&](int i) {
-      return pass.pv + i / kVectors * pass.pv_stride + column + i % kVectors * V::kLanes;
-    };
-    Float<V> sums[kRows * kVectors];
-    FOVEAL_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i) sums[i] = pass.first ? Float<V>{} : load<V>(pv_at(i));
-    const auto add_key = [&](int key) __attribute__((always_inline)) {
-      Float<V> value[kVectors];
-      FOVEAL_UNROLL
-      for (int v = 0; v < kVectors; ++v) value[v] = read(pass.base + pass.offsets[key], column + v * V::kLanes);
-      FOVEAL_UNROLL
-      for (int i = 0; i < kRows * kVectors; ++i) {
-        sums[i] = V::fma(V::splat(pass.p[i / kVectors * pass.p_stride + key]), value[i % kVectors], sums[i]);
-      }
-    };
-    for (int key = 0; key < pass.count;) {
-      if (prefetcher != nullptr) prefetcher->prefetch();
-      const int end = prefetcher != nullptr ? min<V>(key + kStreams, pass.count) : pass.count;
-      for (; key < end; ++key) add_key(key);
-    }
-    FOVEAL_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i) store<V>(pv_at(i), sums[i]);
+  FOVEAL_INLINE void next_head() {
+    p += rows * p_stride;
+    pv += rows * pv_stride;
   }
 };
 
 /// The products in float32, for any dtypes and strides.
 template <class V>
-struct FloatProducts {
-  static constexpr int kStreams = 4;
-  using Prefetcher = StreamPrefetcher<V, kStreams>;
-
-  static void multiply_qk(const HeadRows& keys, const float* const* queries, int rows, float* scores,
-                          Prefetcher& prefetcher) {
-    DecodeQk<V, kStreams>{keys, queries, rows, scores}.run(&prefetcher);
+class FloatProducts {
+ public:
+  /// `queries` has those of each head.
+  static void multiply_qk(const StreamedRows<V>& keys, const float* const* queries, int rows, float* scores) {
+    if (keys.integers != 0) return multiply_keys<uint8_t>(keys, queries, rows, scores);
+    with_cache_elements<V>(keys, [&]<class T>(const T*) { multiply_keys<T>(keys, queries, rows, scores); });
   }
 
-  static void multiply_pv(const HeadRows& values, const float* p, int rows, float* pv, Prefetcher& prefetcher) {
-    DecodePv<V, kStreams>{values, p, rows, pv}.run(&prefetcher);
+  /// Over one key block, summed from zero.
+  static void multiply_pv(const StreamedRows<V>& values, const float* p, int rows, float* pv) {
+    if (values.integers != 0) {
+      clear<V>(pv, values.heads * rows * values.columns);
+      return multiply_values<uint8_t>(values, values.count, p, rows, pv);
+    }
+    start_pv(values, p, rows, pv);
+    with_cache_elements<V>(
+        values, [&]<class T>(const T*) { multiply_values<T>(values, values.count & -kStreams, p, rows, pv); });
+  }
+
+  /// Starts P V with the keys that fill no round. A row that repeats to fill one would turn its infinities into NaN,
+  /// even with a weight of 0. Integer rows have none.
+  static void start_pv(const StreamedRows<V>& values, const float* p, int rows, float* pv) {
+    const int64_t p_stride = score_stride<V>(values.count), stride = padded<V>(values.columns);
+    clear<V>(pv, values.heads * rows * stride);
+    with_cache_elements<V>(values, [&]<class T>(const T*) {
+      Rows one = values;
+      int64_t origin = 0;
+      one.offsets = &origin, one.count = 1;
+      for (int key = values.count & -kStreams; key < values.count; ++key) {
+        for (int64_t head = 0; head < values.heads; ++head) {
+          origin = head * values.head_stride;
+          for_each_vector<V>(static_cast<const T*>(values.rows[key]), one, [=](int, int column, Float<V> x) {
+            for (int64_t row = head * rows; row < (head + 1) * rows; ++row) {
+              float* const sums = pv + row * stride + column;
+              store<V>(sums, V::fma(V::splat(p[row * p_stride + key]), x, load<V>(sums)));
+            }
+          });
+        }
+      }
+    });
+  }
+
+ private:
+  /// One round of one head, whose first element has index `origin`.
+  template <class T>
+  struct Operand {
+    const Round<V, T>& round;
+    int64_t origin;
+    const Rows& form;
+    int columns, whole;
+
+    /// The vector of row k at index `at`. Only the first `whole` columns are read as they lie.
+    template <bool kWhole>
+    FOVEAL_INLINE Float<V> read(int k, int64_t at) const {
+      if constexpr (kWhole) return load<V>(round.rows[k] + at);
+      return gather<V>(round.rows[k] + origin, static_cast<int>(at - origin), form);
+    }
+  };
+
+  /// Calls function(operand, head) for the round from `key` on. With a T of uint8_t the rows are integers, and the
+  /// operand is a copy in floats.
+  template <class T, class Function>
+  FOVEAL_INLINE static void for_each_operand(const StreamedRows<V>& rows, const Rows& form, int key,
+                                             const Function& function) {
+    const auto visit = [&](const Round<V, T>& round, int head, int64_t origin) __attribute__((always_inline)) {
+      if constexpr (std::is_same_v<T, uint8_t>) {
+        alignas(kCacheLine) float copy[kStreams][kMaxHeadColumns];
+        dequantize(round, origin, form, copy);
+        const Round<V, float> floats{{copy[0], copy[1], copy[2], copy[3]}, {copy[0], copy[0], copy[0], copy[0]}};
+        function(Operand<float>{floats, 0, form, rows.columns, rows.columns}, head);
+      } else {
+        function(Operand<T>{round, origin, form, rows.columns, whole_columns<V>(rows)}, head);
+      }
+    };
+    rows.template for_each_head<T>(key, visit);
+  }
+
+  [[gnu::noinline]] static void dequantize(const Round<V, uint8_t>& round, int64_t origin, const Rows& form,
+                                           float (&copy)[kStreams][kMaxHeadColumns]) {
+    const int bytes = bytes_in_row<V>(form);
+    for (int k = 0; k < kStreams; ++k) {
+      for (int at = 0; at < bytes; at += kCacheLine) round.template prefetch<1>(k, origin + at);
+      IntegerRows<V>::for_each_vector(form.integers, round.rows[k] + origin, form.columns,
+                                      [to = copy[k]](int column, Float<V> x) { store<V>(to + column, x); });
+    }
+  }
+
+  template <class T>
+  [[gnu::noinline]] static void multiply_keys(const StreamedRows<V> keys, const float* const* queries, int rows,
+                                              float* scores) {
+    const int64_t stride = score_stride<V>(keys.count), query_stride = padded<V>(keys.columns);
+    const Rows form = keys;
+    for (int key = 0; key < keys.count; key += kStreams) {
+      float* target = scores + key;
+      const auto multiply_head = [&](const auto& operand, int head) __attribute__((always_inline)) {
+        const auto multiply_rows = [&]<int kRows>(int row) __attribute__((always_inline)) {
+          multiply_tile<kRows>(operand, queries[head] + row * query_stride, target, stride);
+          target += kRows * stride;
+        };
+        in_row_groups<V, 4>(0, rows, multiply_rows);
+      };
+      for_each_operand<T>(keys, form, key, multiply_head);
+    }
+  }
+
+  template <int kRows, class T>
+  FOVEAL_INLINE static void multiply_tile(const Operand<T>& keys, const float* queries, float* scores, int64_t stride) {
+    // With few registers a round is taken a few keys at a time, not a few rows, so that each key is widened once.
+    constexpr int kKeys = min<V>(kStreams, V::kRegisters / 2 / kRows);
+    // An iteration prefetches once, so it takes a cache line if that is not too many vectors.
+    constexpr int kStepVectors = min<V>(kCacheLine / sizeof(T) / V::kLanes, 4), kStep = kStepVectors * V::kLanes;
+    const int64_t query_stride = padded<V>(keys.columns);
+    Float<V> sums[kRows][kStreams] = {};
+    FOVEAL_UNROLL
+    for (int first = 0; first < kStreams; first += kKeys) {
+      const float* q = queries;
+      int64_t at = keys.origin;
+      const auto add = [&]<bool kWhole>() __attribute__((always_inline)) {
+        Float<V> x[kKeys];
+        FOVEAL_UNROLL
+        for (int k = 0; k < kKeys; ++k) x[k] = keys.template read<kWhole>(first + k, at);
+        FOVEAL_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const Float<V> query = in_register<V>(load<V>(q + r * query_stride));
+          FOVEAL_UNROLL
+          for (int k = 0; k < kKeys; ++k) sums[r][first + k] = V::fma(query, x[k], sums[r][first + k]);
+        }
+        at += V::kLanes, q += V::kLanes;
+      };
+      while (at + kStep <= keys.origin + keys.whole) {
+        FOVEAL_UNROLL
+        for (int k = 0; k < kKeys; ++k) keys.round.template prefetch<kStep>(first + k, at);
+        FOVEAL_UNROLL
+        for (int v = 0; v < kStepVectors; ++v) add.template operator()<true>();
+      }
+      while (at < keys.origin + keys.whole) add.template operator()<true>();
+      while (__builtin_expect(at < keys.origin + keys.columns, 0)) add.template operator()<false>();
+    }
+    FOVEAL_UNROLL
+    for (int r = 0; r < kRows; ++r) V::sum4(sums[r], scores + r * stride);
+  }
+
+  template <class T>
+  [[gnu::noinline]] static void multiply_values(const StreamedRows<V> values, int end, const float* p, int rows,
+                                                float* pv) {
+    const Rows form = values;
+    for (int key = 0; key < end; key += kStreams) {
+      PvTile<V, false> tile{p + key, score_stride<V>(values.count), pv, padded<V>(values.columns), rows};
+      const auto add_head = [&](const auto& operand, int /*head*/) __attribute__((always_inline)) {
+        add_round(operand, tile);
+        tile.next_head();
+      };
+      for_each_operand<T>(values, form, key, add_head);
+    }
+  }
+
+  template <class T>
+  FOVEAL_INLINE static void add_round(const Operand<T>& values, const PvTile<V, false>& tile) {
+    constexpr int kMostVectors = V::kRegisters / 2 / kStreams;
+    int64_t column = 0;
+    const auto add = [&]<bool kWhole, int kVectors>() __attribute__((always_inline)) {
+      const int64_t at = values.origin + column;
+      Float<V> x[kStreams][kVectors];
+      FOVEAL_UNROLL
+      for (int k = 0; k < kStreams; ++k) {
+        if constexpr (kWhole) values.round.template prefetch<kVectors * V::kLanes>(k, at);
+        FOVEAL_UNROLL
+        for (int v = 0; v < kVectors; ++v) x[k][v] = values.template read<kWhole>(k, at + v * V::kLanes);
+      }
+      tile.add(x, column);
+      column += kVectors * V::kLanes;
+    };
+    while (column + kMostVectors * V::kLanes <= values.whole) add.template operator()<true, kMostVectors>();
+    while (column < values.whole) add.template operator()<true, 1>();
+    while (__builtin_expect(column < values.columns, 0)) add.template operator()<false, 1>();
   }
 };
 

@@ -10,7 +10,7 @@ template <class V>
 class DecodeSoftmax {
  public:
   DecodeSoftmax(const Step& step, const VisibleKeys& visible)
-      : step_(step), panel_(*step.panel), visible_(visible), stride_(padded<V>(visible.count)) {}
+      : step_(step), panel_(*step.panel), visible_(visible), stride_(score_stride<V>(visible.count)) {}
 
   /// Replaces Q K^T by P, and updates the row max and row sum. Gives the factor by which each row of the accumulator
   /// must be rescaled.
@@ -21,30 +21,43 @@ class DecodeSoftmax {
   }
 
  private:
-  float update(int row) const {
-    const ScoreParams params = *step_.params;
+  /// Replaces dot products by scores, and gives the highest of each lane.
+  FOVEAL_INLINE Float<V> transform_and_mask(int row) const {
+    const bool transform = step_.params->transform;
+    const float score_scale = step_.params->score_scale;
     float* scores = step_.scores + row * stride_;
     const int count = visible_.count, first_key = step_.block->first_key + visible_.begin;
+    Float<V> highest = V::splat(-kInfinity);
+    int key = 0;
+    if (!transform && visible_.bias == nullptr && panel_.first_key[row] <= first_key &&
+        panel_.end_key[row] >= first_key + count) {
+      for (; key + 2 * V::kLanes <= count; key += 2 * V::kLanes)
+        highest = V::max(highest, V::max(load<V>(scores + key), load<V>(scores + key + V::kLanes)));
+    }
     const Int<V> first = Int<V>{} + panel_.first_key[row];
     const Int<V> end = Int<V>{} + min<V>(panel_.end_key[row], first_key + count);
-
-    const Float<V> old_max = V::splat(panel_.row_max[row]);
-    Float<V> new_max = old_max;
-    for (int key = 0; key < count; key += V::kLanes) {
+    for (; key < count; key += V::kLanes) {
       const Int<V> keys = load<V>(step_.heads->key_indices + key);
       Float<V> score = load<V>(scores + key);
-      if (params.transform) score *= params.score_scale;
+      if (transform) score *= score_scale;
       if (visible_.bias != nullptr)
         score = add_bias<V>(score, load<V>(visible_.bias + row * visible_.bias_stride + key));
       score = mask_outside<V>(score, keys, first, end);
       store<V>(scores + key, score);
-      new_max = V::max(new_max, score);
+      highest = V::max(highest, score);
     }
-    if (step_.functions != nullptr) new_max = V::max(old_max, apply_functions(row));
-    panel_.row_max[row] = lane_max<V>(new_max);
+    return step_.functions != nullptr ? apply_functions(row) : highest;
+  }
 
-    const auto exp = SoftmaxExp<V>::with_max(V::splat(panel_.row_max[row]));
-    const float to_log2 = params.exp_scale * kLog2E;
+  float update(int row) const {
+    float* scores = step_.scores + row * stride_;
+    const int count = visible_.count;
+    const Float<V> old_max = V::splat(panel_.row_max[row]);
+    const Float<V> new_max = lane_max<V>(V::max(old_max, transform_and_mask(row)));
+    panel_.row_max[row] = new_max[0];
+
+    const auto exp = SoftmaxExp<V>::with_max(new_max);
+    const float to_log2 = step_.params->exp_scale * kLog2E;
     Float<V> sum{};
     const auto exponentiate = [&]<int kCount>(float* at) __attribute__((always_inline)) {
       Float<V> p[kCount];

@@ -1,97 +1,154 @@
-// The order in which the decode kernel reads a key block, and the prefetcher that runs ahead of it.
+// The order in which the decode kernels read a key block, and what they prefetch meanwhile.
 //
-// Memory is fastest when it is read as a few sequential streams side by side, which the hardware then prefetches by
-// itself. So a block is cut into kStreams runs of keys, often a page of the cache each, and a round takes one key from
-// each run. Neighbouring heads all take a round before the next begins, since they usually lie side by side.
+// Memory is fastest when it is read as a few sequential streams side by side. So a block is cut into kStreams runs of
+// keys, often whole pages of the cache, and a round takes one key from each run. Neighbouring heads all take a round
+// before the next begins, since they usually lie side by side. Each cache line that a product loads comes with a
+// prefetch further down the same stream: a burst of them would stall the arithmetic, and a pause would idle the memory.
 #pragma once
 
-#include "backends/cpu/kernels/rows.h"
+#include "backends/cpu/kernels/integer_rows.h"
 
 namespace foveal::cpu {
 
-/// The same rows of several heads: the first head's, and the stride to the next.
-struct HeadRows : Rows {
-  int heads;
-  int64_t head_stride;
-};
+constexpr int kStreams = 4;
 
-/// Lists value(key) round by round. Stream k starts k keys into its run, and wraps around, since runs that went in step
-/// would all fall into the same sets of the cache. The keys that fill no round come last.
-template <class V, int kStreams, class T, class Value>
-FOVEAL_INLINE void list_interleaved(int count, T* list, const Value& value) {
-  const int rounds = count / kStreams;
-  for (int k = 0; k < kStreams; ++k) {
-    const int start = k < rounds ? k : 0, wrap = rounds - start;
-    for (int round = 0; round < wrap; ++round) list[round * kStreams + k] = value(k * rounds + start + round);
-    for (int round = wrap; round < rounds; ++round) list[round * kStreams + k] = value(k * rounds + round - wrap);
+/// Covers the rows from `row` to `end` with groups of kRows, and what is left with smaller powers of two.
+template <class V, int kRows, class Function>
+FOVEAL_INLINE void in_row_groups(int row, int end, const Function& function) {
+  for (; row + kRows <= end; row += kRows) function.template operator()<kRows>(row);
+  if constexpr (kRows > 1) in_row_groups<V, kRows / 2>(row, end, function);
+}
+
+/// Calls function<kColumns>(), with the commonest head sizes as constants, and else with 0. The products have so little
+/// to do for each round that their loops' overhead counts.
+template <class V, class Function>
+FOVEAL_INLINE void with_columns(int columns, const Function& function) {
+  if (columns == 64) return function.template operator()<64>();
+  if (columns == 128) return function.template operator()<128>();
+  function.template operator()<0>();
+}
+
+/// Lists value(key) round by round. The keys that fill no round come last, as all do without `interleave`.
+template <class V, class T, class Value>
+FOVEAL_INLINE void list_in_rounds(int count, bool interleave, T* list, const Value& value) {
+  const int rounds = interleave ? count / kStreams : 0;
+  for (int round = 0; round < rounds; ++round) {
+    FOVEAL_UNROLL
+    for (int k = 0; k < kStreams; ++k) list[round * kStreams + k] = value(k * rounds + round);
   }
   for (int key = rounds * kStreams; key < count; ++key) list[key] = value(key);
 }
 
-/// Walks through up to three lists of rows in the order in which the products will, and prefetches them.
-template <class V, int kStreams>
-class StreamPrefetcher {
- public:
-  /// Keeps a few rounds ahead: through a block's keys, then its values, and then the next block's keys.
-  StreamPrefetcher(const HeadRows& keys, const HeadRows& values, const HeadRows& next) : lists_{keys, values, next} {
-    constexpr int kLeadBytes = 2048;  // in each stream
-    start(0);
-    for (int lead = max<V>(kLeadBytes / (keys.columns * element_bytes_), 4); lead > 0; --lead) advance();
-  }
+template <class V>
+FOVEAL_INLINE int bytes_in_row(const Rows& rows) {
+  return rows.integers != 0 ? gpu::row_bytes(rows.integers, rows.columns / kGroup)
+                            : rows.columns * element_bytes<V>(rows);
+}
 
-  /// For products on a block that is in the processor's cache already: keeps a whole block ahead.
-  StreamPrefetcher(const HeadRows& next_keys, const HeadRows& next_values) : lists_{next_keys, next_values} {
-    start(0);
-  }
+/// kKeys rows of the first head, and for each a row to prefetch. One index serves them all, which spares registers.
+template <class V, class T, int kKeys = kStreams>
+struct Round {
+  const T *rows[kKeys], *ahead[kKeys];
 
-  /// The products call this once for each round of each head.
-  FOVEAL_INLINE void prefetch() {
-    for (const char *at = origin_, *end = at + row_bytes_; at < end; at += kCacheLine) {
+  /// Prefetches what goes with kCount elements of row k, from index `at` on.
+  template <int kCount>
+  FOVEAL_INLINE void prefetch(int k, int64_t at) const {
+    FOVEAL_UNROLL
+    for (int line = 0; line < kCount; line += kCacheLine / sizeof(T)) __builtin_prefetch(ahead[k] + at + line);
+  }
+};
+
+/// A block's keys or its values, for several heads, as a product reads them. It has no use for `offsets`.
+template <class V>
+struct StreamedRows : Rows {
+  int heads;
+  int64_t head_stride;
+  const void* const* rows;  ///< The first head's, in whole rounds. The last row repeats to fill them.
+  /// The prefetches are this far down the streams: in these rows, and that many heads further on.
+  const void* const* ahead;
+  int lead_heads;
+
+  /// Calls function(round, head, the index of the head's first element) for the kKeys rows from `key` on.
+  template <class T, int kKeys = kStreams, class Function>
+  FOVEAL_INLINE void for_each_head(int key, const Function& function) const {
+    for (int head = 0; head < heads;) {
+      const bool next_round = head > 0;
+      const int64_t lead = (lead_heads - (next_round ? heads : 0)) * head_stride;
+      Round<V, T, kKeys> round;
       FOVEAL_UNROLL
-      for (const int64_t start : starts_) __builtin_prefetch(at + start, 0, kIntoL2);
+      for (int k = 0; k < kKeys; ++k) {
+        round.rows[k] = static_cast<const T*>(rows[key + k]);
+        round.ahead[k] = static_cast<const T*>(ahead[key + k + (next_round ? kStreams : 0)]) + lead;
+      }
+      for (const int end = next_round ? heads : heads - lead_heads; head < end; ++head)
+        function(round, head, head * head_stride);
     }
-    advance();
   }
+};
+
+/// The addresses of the rows that one step reads, and of those that it prefetches.
+template <class V>
+class Streams {
+ public:
+  /// For at most kMaxDecodeKeys keys.
+  Streams(const Rows& key_rows, const Rows& value_rows, const DecodeHeads& heads) : interleave_(heads.page > 0) {
+    const void** const first_value = list(key_rows, rows_);
+    const void** const end = list(value_rows, first_value);
+    keys = describe(key_rows, heads.count, heads.key_stride, rows_);
+    values = describe(value_rows, heads.count, heads.value_stride, first_value);
+    if (interleave_) touch_pages(value_rows, heads.page), touch_pages(heads.next_keys, heads.page);
+    // The prefetches run on through the values and into the next block's keys.
+    const void** const next_end = list(heads.next_keys, end);
+    if (heads.next_values.count > 0) {
+      // This block is a copy, and in the processor's cache already, so they keep a whole block ahead.
+      pad(list(heads.next_values, next_end), end + max<V>(static_cast<int>(end - rows_), kMostLead));
+      keys.ahead = end, values.ahead = end + (first_value - rows_);
+      keys.lead_heads = values.lead_heads = 0;
+    } else if (heads.values_in_keys) {
+      pad(next_end, end + (end - first_value) + kMostLead + kMaxLanes);
+      values.ahead = end;
+    } else {
+      pad(next_end, end + kMostLead + kMaxLanes);
+    }
+  }
+
+  Streams(const Streams&) = delete;
+  Streams& operator=(const Streams&) = delete;
+
+  StreamedRows<V> keys, values;
 
  private:
-  static constexpr int kLists = 3;
+  static constexpr int kMostLead = 16 * kStreams;  // in keys
 
-  FOVEAL_INLINE void advance() {
-    origin_ += head_bytes_;
-    if (--heads_left_ > 0) return;
-    key_ += kStreams;
-    if (key_ < lists_[list_].count) return start_round();
-    start(list_ + 1);
+  static StreamedRows<V> describe(const Rows& rows, int heads, int64_t head_stride, const void* const* listed) {
+    constexpr int kLeadBytes = 2048;  // in each stream
+    const int row_bytes = max<V>(bytes_in_row<V>(rows), 1);
+    const int lead = min<V>((kLeadBytes + row_bytes / 2) / row_bytes, kMostLead / kStreams * heads);
+    return {rows, heads, head_stride, listed, listed + lead / heads * kStreams, lead % heads};
   }
 
-  FOVEAL_INLINE void start_round() {
-    const HeadRows& rows = lists_[list_];
-    origin_ = static_cast<const char*>(rows.base);
-    heads_left_ = rows.heads;
-    FOVEAL_UNROLL
-    for (int k = 0; k < kStreams; ++k) starts_[k] = rows.offsets[min<V>(key_ + k, rows.count - 1)] * element_bytes_;
+  /// Prefetches the first line of each page. A miss in the page tables stalls even a prefetch, and these overlap.
+  FOVEAL_INLINE static void touch_pages(const Rows& rows, int page) {
+    const int64_t bytes = element_bytes<V>(rows), *const offsets = rows.offsets;
+    for (int key = 0; key < rows.count; key += page)
+      __builtin_prefetch(static_cast<const char*>(rows.base) + offsets[key] * bytes, 0, kIntoL2);
   }
 
-  /// Moves on to a list. If there is none, later calls of prefetch() do nothing.
-  [[gnu::noinline]] void start(int list) {
-    key_ = 0;
-    head_bytes_ = row_bytes_ = 0;
-    heads_left_ = std::numeric_limits<int>::max();
-    if (list == kLists || lists_[list].count == 0) return;
-    const HeadRows& rows = lists_[list_ = list];
-    with_cache_elements<V>(rows, [&]<class T>(const T*) { element_bytes_ = sizeof(T); });
-    head_bytes_ = rows.head_stride * element_bytes_;
-    start_round();
-    // A row that starts within a cache line may end in one more.
-    const auto misaligned = static_cast<int64_t>(
-        (reinterpret_cast<uintptr_t>(origin_) | starts_[0] | starts_[1] | head_bytes_) % kCacheLine);
-    if (rows.column_stride == 1) row_bytes_ = int64_t{rows.columns} * element_bytes_ + misaligned;
+  /// Returns the end of the last round.
+  const void** list(const Rows& rows, const void** target) const {
+    const auto address = [base = static_cast<const char*>(rows.base), offsets = rows.offsets,
+                          bytes = element_bytes<V>(rows)](int key) { return base + offsets[key] * bytes; };
+    list_in_rounds<V>(rows.count, interleave_, target, address);
+    return pad(target + rows.count, target + ((rows.count + kStreams - 1) & -kStreams));
   }
 
-  HeadRows lists_[kLists];
-  int list_ = 0, key_ = 0, heads_left_ = 0, element_bytes_ = 1;
-  const char* origin_ = nullptr;
-  int64_t starts_[kStreams] = {}, head_bytes_ = 0, row_bytes_ = 0;
+  static const void** pad(const void** first, const void** end) {
+    for (const void* const last = first[-1]; first < end; ++first) *first = last;
+    return end;
+  }
+
+  bool interleave_;
+  const void* rows_[4 * kMaxDecodeKeys];
 };
 
 }  // namespace foveal::cpu

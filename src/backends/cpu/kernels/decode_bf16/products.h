@@ -1,18 +1,20 @@
-// The decode kernel's two products as bfloat16 dot products, for a bfloat16 or fp8 cache with contiguous rows. That
-// leaves the processor time to spare, and each load comes with a prefetch that keeps the memory busy.
+// The decode kernel's two products as bfloat16 dot products, for a bfloat16 or fp8 cache with contiguous rows.
 #pragma once
 
-#include "backends/cpu/kernels/decode_bf16/rounds.h"
+#include "backends/cpu/kernels/decode/products.h"
 
 namespace foveal::cpu {
 
-/// See FloatProducts. simd/avx512_vbmi.cpp has what this asks of V.
+/// Rounds P to bfloat16, in place.
+template <class V>
+FOVEAL_INLINE void pair_weights(float* p, int64_t count) {
+  for (int64_t at = 0; at < count; at += V::kLanes) V::store_pairs(p + at / 2, load<V>(p + at));
+}
+
+/// See FloatProducts. simd/avx512_vbmi.h has what this asks of V.
 template <class V>
 class DotProducts {
  public:
-  using Prefetcher = Rounds<V>;
-  static constexpr int kStreams = Prefetcher::kStreams;
-
   /// Each kTileRows of the queries become as many rows of words, where lane l of row j is that of query (l ^ j) % 4.
   /// Their sums then take half the shuffles to add up. The columns go by chunks, with all the rows of one together.
   static void pack_queries(const Rows& queries, float scale, float* staging, float* packed) {
@@ -35,150 +37,104 @@ class DotProducts {
     }
   }
 
-  static void multiply_qk(const HeadRows& keys, const float* const* queries, int rows, float* scores,
-                          Prefetcher& prefetcher) {
-    with_cache_type(keys, [&]<class T>(const T* base) {
-      for (int key = 0; key < keys.count; key += kStreams) {
-        const T* starts[kStreams];
-        for (int k = 0; k < kStreams; ++k) starts[k] = base + keys.offsets[min<V>(key + k, keys.count - 1)];
-        multiply_round(keys, starts, prefetcher.next(), queries, rows, scores + key);
-      }
-    });
+  static void multiply_qk(const StreamedRows<V>& keys, const float* const* queries, int rows, float* scores) {
+    with_form(keys, [&]<class T, int kColumns>() { multiply_keys<T, kColumns>(keys, queries, rows, scores); });
   }
 
   /// Leaves P as pairs of bfloat16.
-  static void multiply_pv(const HeadRows& values, float* p, int rows, float* pv, Prefetcher& prefetcher) {
-    const int64_t p_stride = padded<V>(values.count) / 2, stride = padded<V>(values.columns);
-    for (int64_t at = 0; at < values.heads * rows * p_stride; at += V::kLanes / 2)
-      V::store_pairs(p + at, load<V>(p + 2 * at));
-    clear<V>(pv, values.heads * rows * stride);
-    with_cache_type(values, [&]<class T>(const T* base) {
-      const T* starts[kStreams];
-      int key = 0;
-      for (; key + kStreams <= values.count; key += kStreams) {
-        for (int k = 0; k < kStreams; ++k) starts[k] = base + values.offsets[key + k];
-        add_round(values, starts, prefetcher.next(), p + key / 2, rows, pv);
-      }
-      if (key == values.count) return;
-      // These stand in for the keys past the end. A real row's infinity would give NaN, even with a weight of 0.
-      static constexpr T kZeros[kMaxHeadColumns] = {};
-      const Ahead ahead = prefetcher.next();
-      for (int64_t head = 0; head < values.heads; ++head) {
-        for (int k = 0; k < kStreams; ++k) {
-          starts[k] = key + k < values.count ? base + values.offsets[key + k] + head * values.head_stride : kZeros;
-        }
-        add_round({values, 1, 0}, starts, ahead, p + head * rows * p_stride + key / 2, rows, pv + head * rows * stride);
-      }
+  static void multiply_pv(const StreamedRows<V>& values, float* p, int rows, float* pv) {
+    FloatProducts<V>::start_pv(values, p, rows, pv);
+    pair_weights<V>(p, values.heads * rows * score_stride<V>(values.count));
+    with_form(values, [&]<class T, int kColumns>() {
+      // With many rows the arithmetic takes the time, and two rounds at once load and store the sums half as often.
+      const int paired = rows > 2 * kTileRows ? values.count & -(2 * kStreams) : 0;
+      if (paired > 0) multiply_values<T, 0, 2 * kStreams>(values, 0, paired, p, rows, pv);
+      multiply_values<T, kColumns, kStreams>(values, paired, values.count & -kStreams, p, rows, pv);
     });
   }
 
  private:
-  using Ahead = typename Prefetcher::Ahead;
-
-  static constexpr int kChunk = V::kDotColumns, kTileRows = 4, kTileKeys = 4;
-
-  /// The locality with which __builtin_prefetch spares the last-level cache
-  static constexpr int kReadOnce = 0;
+  static constexpr int kChunk = V::kDotColumns, kTileRows = 4;
 
   static constexpr int64_t query_words(int columns) { return ((columns + kChunk - 1) & -kChunk) / 2; }
 
+  /// Calls function<the type of an element, kColumns>().
   template <class Function>
-  FOVEAL_INLINE static void with_cache_type(const Rows& rows, const Function& function) {
-    if (rows.dtype == DType::float8_e4m3) return function(static_cast<const E4m3*>(rows.base));
-    if (rows.dtype == DType::float8_e5m2) return function(static_cast<const E5m2*>(rows.base));
-    function(static_cast<const BFloat*>(rows.base));
+  FOVEAL_INLINE static void with_form(const Rows& rows, const Function& function) {
+    with_columns<V>(rows.columns, [&]<int kColumns>() {
+      if (rows.dtype == DType::float8_e4m3) return function.template operator()<E4m3, kColumns>();
+      if (rows.dtype == DType::float8_e5m2) return function.template operator()<E5m2, kColumns>();
+      function.template operator()<BFloat, kColumns>();
+    });
   }
 
-  template <class T>
-  FOVEAL_INLINE static void prefetch_chunk(const char* row, int64_t element) {
-    FOVEAL_UNROLL
-    for (int byte = 0; byte < kChunk * int{sizeof(T)}; byte += kCacheLine) {
-      __builtin_prefetch(row + element * int{sizeof(T)} + byte, 0, kReadOnce);
+  template <class T, int kColumns>
+  [[gnu::noinline]] static void multiply_keys(const StreamedRows<V> keys, const float* const* queries, int rows,
+                                              float* scores) {
+    const int dim = kColumns != 0 ? kColumns : keys.columns;
+    const int64_t stride = score_stride<V>(keys.count);
+    for (int key = 0; key < keys.count; key += kStreams) {
+      float* target = scores + key;
+      keys.template for_each_head<T>(
+          key, [&](const auto& round, int head, int64_t origin) __attribute__((always_inline)) {
+            const float* q = queries[head];
+            for (int left = rows; left > 0; left -= kTileRows) {
+              Float<V> sums[kStreams][kTileRows] = {};
+              multiply_tile(round, origin, dim, q, sums);
+              V::store_mixed_sums(sums, left, target, stride);
+              target += min<V>(left, kTileRows) * stride;
+            }
+          });
     }
   }
 
-  /// The scores of one round, for all the heads. The streams are unrolled in both products, since the hardware
-  /// prefetches best where each has its own instructions.
+  /// One round of one head. Moves `q` on to the next tile of rows.
   template <class T>
-  [[gnu::noinline]] static void multiply_round(const HeadRows& keys, const T* const* starts, Ahead ahead,
-                                               const float* const* queries, int rows, float* scores) {
-    const int dim = keys.columns;
-    const int64_t stride = padded<V>(keys.count);
-    for (int64_t head = 0; head < keys.heads; ++head, ahead.advance(keys.heads), scores += rows * stride) {
-      for (int row = 0; row < rows; row += kTileRows) {
-        FOVEAL_UNROLL
-        for (int first = 0; first < kStreams; first += kTileKeys) {
-          Float<V> sums[kTileKeys][kTileRows] = {};
-          multiply_tile(starts + first, ahead.rows + first, head * keys.head_stride, ahead.head * keys.head_stride, dim,
-                        queries[head] + row * query_words(dim), sums);
-          V::store_mixed_sums(sums, rows - row, scores + row * stride + first, stride);
-        }
-      }
-    }
-  }
-
-  /// The head's columns start at element `origin` of each row, and those to prefetch at `ahead_origin`.
-  template <class T>
-  FOVEAL_INLINE static void multiply_tile(const T* const* starts, const char* const* ahead, int64_t origin,
-                                          int64_t ahead_origin, int dim, const float* q,
-                                          Float<V> (&sums)[kTileKeys][kTileRows]) {
-    const auto add = [&](int64_t column, int columns) __attribute__((always_inline)) {
-      Float<V> words[kTileKeys][2];
+  FOVEAL_INLINE static void multiply_tile(const Round<V, T>& round, int64_t at, int dim, const float*& q,
+                                          Float<V> (&sums)[kStreams][kTileRows]) {
+    const auto add = [&](int columns) __attribute__((always_inline)) {
+      Float<V> words[kStreams][2];
       FOVEAL_UNROLL
-      for (int k = 0; k < kTileKeys; ++k) {
-        prefetch_chunk<T>(ahead[k], ahead_origin + column);
-        V::pair_columns(starts[k] + (origin + column), columns, words[k]);
+      for (int k = 0; k < kStreams; ++k) {
+        round.template prefetch<kChunk>(k, at);
+        V::pair_columns(round.rows[k] + at, columns, words[k]);
       }
       FOVEAL_UNROLL
       for (int i = 0; i < 2 * kTileRows; ++i, q += V::kLanes) {
         const Float<V> query = in_register<V>(load<V>(q));
         FOVEAL_UNROLL
-        for (int k = 0; k < kTileKeys; ++k) {
+        for (int k = 0; k < kStreams; ++k) {
           sums[k][i % kTileRows] = V::dot(query, words[k][i / kTileRows], sums[k][i % kTileRows]);
         }
       }
     };
-    const int whole = dim & -kChunk;
-    for (int64_t column = 0; column < whole; column += kChunk) add(column, kChunk);
-    if (whole < dim) add(whole, dim - whole);
+    for (int left = dim / kChunk; left > 0; --left, at += kChunk) add(kChunk);
+    if (dim % kChunk != 0) add(dim % kChunk);
   }
 
-  /// Adds one round to P V of all the heads. A chunk of its values stays in registers while the rows go by.
-  template <class T>
-  [[gnu::noinline]] static void add_round(const HeadRows& values, const T* const* starts, Ahead ahead, const float* p,
-                                          int rows, float* pv) {
-    constexpr int kVectors = kChunk / V::kLanes, kPairs = kStreams / 2;
-    const int64_t dim = values.columns, whole = dim & -kChunk, head_stride = values.head_stride;
-    const int64_t p_stride = padded<V>(values.count) / 2, stride = padded<V>(values.columns);
-    const int heads = values.heads;
-    for (int64_t head = 0; head < heads; ++head, ahead.advance(heads), p += rows * p_stride, pv += rows * stride) {
-      const auto add = [&](int64_t column, int columns) __attribute__((always_inline)) {
-        const int64_t at = head * head_stride + column, ahead_at = ahead.head * head_stride + column;
-        Float<V> words[kPairs][kVectors];
-        FOVEAL_UNROLL
-        for (int k = 0; k < kStreams; k += 2) {
-          prefetch_chunk<T>(ahead.rows[k], ahead_at);
-          prefetch_chunk<T>(ahead.rows[k + 1], ahead_at);
-          V::pair_rows(starts[k] + at, starts[k + 1] + at, columns, words[k / 2]);
-        }
-        float* sums = pv + column;
-        for (const float *weights = p, *end = p + rows * p_stride; weights != end;
-             weights += p_stride, sums += stride) {
-          Float<V> pairs[kPairs];
-          FOVEAL_UNROLL
-          for (int pair = 0; pair < kPairs; ++pair) pairs[pair] = V::splat(weights[pair]);
-          FOVEAL_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            if (v * V::kLanes >= columns) break;
-            Float<V> sum = load<V>(sums + v * V::kLanes);
-            FOVEAL_UNROLL
-            for (int pair = 0; pair < kPairs; ++pair) sum = V::dot(pairs[pair], words[pair][v], sum);
-            store<V>(sums + v * V::kLanes, sum);
-          }
-        }
-      };
-      for (int64_t column = 0; column < whole; column += kChunk) add(column, kChunk);
-      if (whole < dim) add(whole, static_cast<int>(dim - whole));
+  template <class T, int kColumns, int kKeys>
+  [[gnu::noinline]] static void multiply_values(const StreamedRows<V> values, int begin, int end, const float* p,
+                                                int rows, float* pv) {
+    const int dim = kColumns != 0 ? kColumns : values.columns;
+    for (int key = begin; key < end; key += kKeys) {
+      PvTile<V, true> tile{p + key / 2, score_stride<V>(values.count) / 2, pv, padded<V>(dim), rows};
+      values.template for_each_head<T, kKeys>(
+          key, [&](const auto& round, int /*head*/, int64_t origin) __attribute__((always_inline)) {
+            const auto add = [&](int64_t column, int columns) __attribute__((always_inline)) {
+              const int64_t at = origin + column;
+              Float<V> words[kKeys / 2][kChunk / V::kLanes];
+              FOVEAL_UNROLL
+              for (int k = 0; k < kKeys; k += 2) {
+                round.template prefetch<kChunk>(k, at);
+                round.template prefetch<kChunk>(k + 1, at);
+                V::pair_rows(round.rows[k] + at, round.rows[k + 1] + at, columns, words[k / 2]);
+              }
+              tile.add(words, column, columns);
+            };
+            for (int64_t column = 0; column + kChunk <= dim; column += kChunk) add(column, kChunk);
+            if (dim % kChunk != 0) add(dim & -kChunk, dim % kChunk);
+            tile.next_head();
+          });
     }
   }
 };

@@ -41,7 +41,7 @@ class PresetInterpreter {
   /// In place, for the decode kernel. Its blocks are short, so the rows of all its heads go through together.
   [[gnu::noinline]] static void across_keys(const PresetProgram& program, const Step& step, int count) {
     const DecodeHeads& heads = *step.heads;
-    const int rows = step.panel->rows, in_row = static_cast<int>(padded<V>(count)) / V::kLanes;
+    const int rows = step.panel->rows, in_row = static_cast<int>(score_stride<V>(count)) / V::kLanes;
     const auto positions = [&heads, rows, in_row, keys = heads.key_indices](int begin, int end, const auto& visit) {
       for (int head = 0, first = 0; first < end; ++head) {
         const Panel& panel = *heads.panels[head];

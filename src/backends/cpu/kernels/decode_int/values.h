@@ -1,0 +1,153 @@
+// P V for an int8 or int4 cache, as bfloat16 dot products. The codes are exact in bfloat16, and their scales go into
+// the weights. Integer weights would need the range of a whole block's scales before its first value is read.
+#pragma once
+
+#include "backends/cpu/kernels/decode_int/sections.h"
+
+namespace foveal::cpu {
+
+template <class V, int kFormat>
+class IntegerValues {
+ public:
+  /// See FloatProducts. The tables of peaks follow `pv`.
+  static void multiply_pv(const StreamedRows<V>& values, const float* p, int rows, float* pv) {
+    const int64_t floats = int64_t{values.heads} * rows * values.columns;
+    const int64_t table_floats = kInt4 ? int64_t{values.heads} * count_tiles(rows) * kTileRows * values.columns : 0;
+    clear<V>(pv, floats + table_floats);
+    multiply(values, p, rows, pv, pv + floats);
+    if constexpr (kInt4) add_tables(values, rows, pv + floats, pv);
+  }
+
+ private:
+  using Values = Section<V, kFormat>;
+  static constexpr bool kInt4 = Values::kInt4;
+  static constexpr int kChunk = V::kDotColumns, kVectors = kChunk / V::kLanes, kTileRows = 4, kPairs = V::kLanes / 2;
+
+  /// A table has an entry for each unrotated column: the weighted sum of its peaks, for each row of a tile.
+  using Entry = typename VectorOf<float, kTileRows>::Type;
+
+  static constexpr int count_tiles(int rows) { return (rows + kTileRows - 1) / kTileRows; }
+
+  /// A row that repeats past the last key has a weight of 0, and holds no infinity.
+  [[gnu::noinline]] static void multiply(const StreamedRows<V> values, const float* p, int rows, float* pv,
+                                         float* tables) {
+    const int64_t p_stride = score_stride<V>(values.count), dim = values.columns;
+    Values::for_each(
+        values, [&](const Values& section, RoundPrefetcher<V>& prefetcher) __attribute__((always_inline)) {
+          Bits<V> last_words[4];
+          const Bits<V>* words = section.scale_words(last_words);
+          in_row_tiles<V>(
+              rows, [&]<int kRows>(int row) __attribute__((always_inline)) {
+                const int64_t first_row = section.head * rows + row, column = section.index * kSection;
+                Float<V> weights[kTileRows] = {};
+                FOVEAL_UNROLL
+                for (int r = 0; r < kRows; ++r) weights[r] = load<V>(p + (first_row + r) * p_stride + section.key);
+                Scaled scaled;
+                scale(weights, words, section.groups, scaled);
+                const int64_t tile = section.head * count_tiles(rows) + row / kTileRows;
+                const Target target{pv + first_row * dim + column, dim, tables + (tile * dim + column) * kTileRows};
+                int group = 0;
+                for (; group + 2 <= section.groups; group += 2)
+                  add_chunk<kRows, 2>(section, group, scaled, target, prefetcher);
+                if (group < section.groups) add_chunk<kRows, 1>(section, group, scaled, target, prefetcher);
+              });
+        });
+  }
+
+  /// What a tile needs of 16 keys, laid out for loading a word or an Entry at a time.
+  struct alignas(kCacheLine) Scaled {
+    float pairs[gpu::kSectionGroups][kTileRows][kPairs];  ///< P times each group's scale, as bfloat16
+    Entry weights[V::kLanes];                             ///< P of key k is at k % 4 * 4 + k / 4.
+    float peaks[gpu::kSectionGroups][V::kLanes];
+    uint32_t places[gpu::kSectionGroups][V::kLanes];  ///< Of the peaks in the group's table, in bytes
+  };
+
+  FOVEAL_INLINE static void scale(Float<V> (&weights)[kTileRows], const Bits<V>* words, int groups, Scaled& scaled) {
+    for (int group = 0; group < (kInt4 ? groups : 1); ++group) {
+      const Float<V> scales = Values::scales(words[group]);
+      FOVEAL_UNROLL
+      for (int r = 0; r < kTileRows; r += 2)
+        store<V>(scaled.pairs[group][r], V::round_both(weights[r] * scales, weights[r + 1] * scales));
+      if constexpr (kInt4) {
+        store<V>(scaled.peaks[group], Values::peaks(words[group]));
+        store<V>(scaled.places[group], Values::peak_columns(words[group]) * uint32_t{sizeof(Entry)});
+      }
+    }
+    if constexpr (kInt4) {
+      V::transpose_within_quarters(weights);
+      __builtin_memcpy(scaled.weights, weights, sizeof weights);
+    }
+    asm("" : "+m"(scaled));  // Loads are cheaper than taking the vectors apart.
+  }
+
+  /// Where a tile's sums for one section go.
+  struct Target {
+    float* pv;
+    int64_t stride;
+    float* table;
+  };
+
+  /// Holds one or two groups of P V in registers through the 16 keys. The peaks are mostly loads and stores, which
+  /// overlap with the dot products.
+  template <int kRows, int kGroups>
+  FOVEAL_INLINE static void add_chunk(const Values& section, int64_t group, const Scaled& scaled, const Target& target,
+                                      RoundPrefetcher<V>& prefetcher) {
+    constexpr int kWidth = kGroups * kGroup / V::kLanes, kGroupBytes = gpu::group_code_bytes(kFormat);
+    const auto pv_at = [&](int i) {
+      return target.pv + i / kWidth * target.stride + group * kGroup + i % kWidth * V::kLanes;
+    };
+    Float<V> sums[kRows * kWidth];
+    FOVEAL_UNROLL
+    for (int i = 0; i < kRows * kWidth; ++i) sums[i] = load<V>(pv_at(i));
+    const int64_t at = group * kGroupBytes;
+    FOVEAL_UNROLL
+    for (int pair = 0; pair < kPairs; ++pair) {
+      if (pair % 4 == 0) prefetcher.step();
+      Float<V> codes[kVectors];
+      V::template pair_codes<kFormat, kGroups>(section.codes(2 * pair) + at, section.codes(2 * pair + 1) + at, codes);
+      FOVEAL_UNROLL
+      for (int i = 0; i < kRows * kWidth; ++i) {
+        const float weights = scaled.pairs[kInt4 ? group + i % kWidth / 2 : 0][i / kWidth][pair];
+        sums[i] = V::dot(V::splat(weights), codes[i % kWidth], sums[i]);
+      }
+      FOVEAL_UNROLL
+      for (int i = 0; i < (kInt4 ? 2 * kGroups : 0); ++i)
+        add_peak(scaled, group + i % kGroups, 2 * pair + i / kGroups, target.table);
+    }
+    FOVEAL_UNROLL
+    for (int i = 0; i < kRows * kWidth; ++i) store<V>(pv_at(i), sums[i]);
+  }
+
+  FOVEAL_INLINE static void add_peak(const Scaled& scaled, int64_t group, int key, float* table) {
+    char* const place = reinterpret_cast<char*>(table + group * kGroup * kTileRows) + scaled.places[group][key];
+    Entry sum;
+    __builtin_memcpy(&sum, place, sizeof sum);
+    sum = V::fma_entry(scaled.weights[key % 4 * 4 + key / 4], scaled.peaks[group][key], sum);
+    __builtin_memcpy(place, &sum, sizeof sum);
+  }
+
+  /// Rotates the sums of the peaks as the rest is, and adds them.
+  static void add_tables(const StreamedRows<V>& values, int rows, const float* table, float* pv) {
+    const int64_t dim = values.columns;
+    for (int head = 0; head < values.heads; ++head, pv += rows * dim) {
+      for (int first = 0; first < rows; first += kTileRows) {
+        for (int column = 0; column < dim; column += kGroup, table += kGroup * kTileRows) {
+          Float<V> low[kTileRows], high[kTileRows];
+          V::load_by_row(table, low);
+          V::load_by_row(table + V::kLanes * kTileRows, high);
+          FOVEAL_UNROLL
+          for (int r = 0; r < kTileRows; ++r) {
+            if (first + r >= rows) break;
+            Group<V> x = {low[r], high[r]};
+            hadamard<V>(x);
+            float* const sums = pv + (first + r) * dim + column;
+            store<V>(sums, load<V>(sums) + x[0]);
+            store<V>(sums + V::kLanes, load<V>(sums + V::kLanes) + x[1]);
+          }
+        }
+      }
+    }
+  }
+};
+
+}  // namespace foveal::cpu
