@@ -124,8 +124,6 @@ void paged_attention(const TensorView& q, const TensorView& key_cache, const Ten
     check_scales(check, caches);
     check_indices(kOperation, p);
   }
-  check.require(!p.has_integer_cache() || route.reads_integer_caches(), "this back end cannot read an ",
-                name_of(p.key_format()), " cache");
   p.fault_tag = route.fault_tag();
   if (!is_empty(outputs.out)) route.run(p, cpu::attention, cuda::attention, metal::attention);
   route.finish();

@@ -23,14 +23,6 @@ class Route {
         context_(context) {}
 
   bool on_cpu() const { return on_cpu_; }
-  bool reads_integer_caches() const {
-    if (checks_only_) return true;
-    if (on_cpu_) return true;
-    // Metal
-    if (metal_ != nullptr) return false;
-    // CUDA
-    return true;
-  }
 
   /// For a problem with indices or scales in tensors, which a GPU's kernels check. It names the call in their reports.
   uint32_t fault_tag() const { return on_cpu_ || checks_only_ ? 0 : gpu::new_fault_tag(operation_); }

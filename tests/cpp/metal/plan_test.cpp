@@ -123,6 +123,21 @@ TEST(MetalPlan, RefusesMoreTilesThanItCanNumber) {
               ThrowsMessage<std::invalid_argument>(HasSubstr("may have 2147483647 tiles")));
 }
 
+TEST(MetalPlan, AnIntegerCachesGroupsFitInHeadSlices) {
+  for (const DType dtype : {DType::float32, DType::float16}) {
+    for (int64_t dim = 1; dim <= kMaxHeadDim; ++dim) {
+      for (const auto& [seq_q, dim_v] : {std::pair<int64_t, int64_t>{1, dim}, {1, 512}, {1024, dim}, {1024, 32}}) {
+        AttentionProblem problem = paged_of({.seq_q = seq_q, .dim = dim, .dim_v = dim_v}, 4096, dtype);
+        problem.paging->k.integers = problem.paging->v.integers = Format::int8;
+        const ForwardPlan plan = plan_forward(problem, kApple);
+        ASSERT_TRUE(fits(plan, kApple)) << plan.defines.spell();
+        ASSERT_TRUE(plan.shape.slabs(dim) % 2 == 0 && plan.shape.slabs(dim_v) % 2 == 0) << plan.defines.spell();
+        ASSERT_EQ(plan.shape.rows(), seq_q == 1 ? 8 : 32) << plan.defines.spell();
+      }
+    }
+  }
+}
+
 TEST(MetalPlan, ASharedTileIsAsLargeAsTheBatchAndTheRegistersAllow) {
   const auto rows = [](const ProblemSizes& s, DType dtype = DType::float16) {
     AttentionProblem problem = paged_of(s, 4096, dtype);

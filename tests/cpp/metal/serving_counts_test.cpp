@@ -25,6 +25,17 @@ uint64_t cache_bytes(std::string_view kernel) {
   return last_counts(kernel).arguments[keys].read + last_counts(kernel).arguments[keys + 1].read;
 }
 
+/// What the last launches of these kernels read and wrote.
+uint64_t bytes_moved(const std::vector<const char*>& kernels) {
+  uint64_t moved = 0;
+  for (const char* kernel : kernels) {
+    const auto& arguments = last_counts(kernel).arguments;
+    // The first is the parameters, which are constants.
+    for (size_t i = 1; i < arguments.size(); ++i) moved += arguments[i].read + arguments[i].written;
+  }
+  return moved;
+}
+
 class MetalServingCounts : public testing::Test {
  protected:
   void SetUp() override {
@@ -49,12 +60,8 @@ class MetalServingCounts : public testing::Test {
   /// Holds the last launches of these kernels to `needed` bytes, and the first one's loads from `inputs` to vectors.
   static void expect_lean(const std::string& what, const std::vector<const char*>& kernels, uint64_t needed,
                           const std::vector<int>& inputs) {
-    uint64_t moved = 0, narrowest = UINT64_MAX;
-    for (const char* kernel : kernels) {
-      const auto& arguments = last_counts(kernel).arguments;
-      // The first is the parameters, which are constants.
-      for (size_t i = 1; i < arguments.size(); ++i) moved += arguments[i].read + arguments[i].written;
-    }
+    const uint64_t moved = bytes_moved(kernels);
+    uint64_t narrowest = UINT64_MAX;
     for (const int input : inputs) {
       const auto& traffic = last_counts(kernels[0]).arguments[input];
       narrowest = std::min(narrowest, traffic.read / std::max<uint64_t>(traffic.loads, 1));
@@ -88,6 +95,28 @@ TEST_F(MetalServingCounts, DecodingOneLongSequence) {
         last_counts("attention").arguments[kPartials].written / (kHeads / kKvHeads * (kDim + 4) * sizeof(float));
     EXPECT_GE(groups, 64);
     std::cout << groups << " threadgroups\n";
+  }
+}
+
+TEST_F(MetalServingCounts, DecodingFromAnIntegerCache) {
+  const ScopedSetting unchecked("FOVEAL_METAL_SIM_CHECK", "0");
+  constexpr int64_t kKeys = 4096, kPages = kKeys / kPage;
+  const TensorView table = arrays_.make(DType::int32, {1, kPages});
+  fill(table, [](const Index& at) { return static_cast<double>(at[1] ^ 1); });
+  for (const CacheDType format : {CacheDType::int8, CacheDType::int4}) {
+    const int64_t row = cache_row_bytes(kDim, format);
+    const auto cache = [&] { return arrays_.make(DType::uint8, {kPages, kPage, 1, row}); };
+    PagedOptions options;
+    options.kv_cache_dtype = format;
+    for (const int64_t heads : {4, 8}) {
+      paged_attention(zeros({1, heads, kDim}), cache(), cache(), table, arrays_.indices({kKeys}),
+                      {zeros({1, heads, kDim})}, options);
+      const uint64_t needed = 2 * kKeys * row, moved = bytes_moved({"attention", "combine_splits"});
+      EXPECT_EQ(cache_bytes("attention"), needed);
+      EXPECT_LE(moved, needed * 115 / 100);
+      std::cout << heads << " query heads (" << last_kernel() << "): " << moved << " bytes of " << needed
+                << " needed\n";
+    }
   }
 }
 

@@ -12,19 +12,6 @@ from harness.integers import NOISE, PAIR, IntegerBatch, both
 from harness.options import PACKED_EVERYTHING, make_options
 from harness.parameters import dtypes, with_dtypes
 
-UNREAD = [
-    # and
-    "metal",
-    # and
-]
-
-
-@pytest.fixture(autouse=True)
-def _has_reader(backend):
-    if backend.kernel.split()[0] in UNREAD:
-        pytest.skip("this back end cannot read integer caches")
-
-
 FORMATS = ["int8", "int4", PAIR]
 # The keys and the queries of each sequence.
 DECODE = [1, 16, 17, 700, 0, 129], None

@@ -13,7 +13,8 @@ runtime::Argument bind_cache(const Binder& bind, const AttentionProblem& problem
   const Paging& paging = *problem.paging;
   cache.batch_stride = form.block_stride;
   const int64_t pages = problem.seq_k > 0 ? paging.blocks : 0;
-  runtime::Argument argument = bind.input(layout, cache, {pages, paging.page, problem.kv_heads, form.group});
+  const int64_t elements = form.integers ? row_bytes(*form.integers, columns) : form.group;
+  runtime::Argument argument = bind.input(layout, cache, {pages, paging.page, problem.kv_heads, elements});
   if (layout.dtype == abi::kAbsent) return argument;
   // The split layout's groups of columns are a fifth axis, which widens the bound range.
   const int64_t reach = form.group_stride * (columns / form.group - 1), below = std::max<int64_t>(-reach, 0);

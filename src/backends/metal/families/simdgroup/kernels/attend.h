@@ -1,6 +1,6 @@
 // The forward's loop over blocks of keys, dense, packed and PAGED. tiles.h defines the words, and it, quads.h, scores.h
-// and paged_kv.h list the other macros. With VALUES_ARE_KEYS, as in MLA, a value is the first columns of its key, and
-// is not read again.
+// and the three sources of keys list the other macros. With VALUES_ARE_KEYS, as in MLA, a value is the first columns of
+// its key, and is not read again.
 //
 // Q, the scores and the output stay in registers, while the keys and then the values of each block pass through one
 // array in threadgroup memory.
@@ -9,7 +9,9 @@
 #include "online_softmax.h"
 #include "products.h"
 #include "scores.h"
-#if PAGED
+#if defined(KEY_FORMAT)
+#include "integer_kv.h"
+#elif PAGED
 #include "paged_kv.h"
 #else
 #include "dense_kv.h"
@@ -36,7 +38,13 @@ FV_INLINE void start_row(thread QueryRow& row, constant AttentionParams& p, Work
   row.visible = visibility_of(p, own, keys, tid);
   row.score_inputs = score_inputs;
   row.guard = pv_guard(own);
-  load_tile(row.q, q, p.q, tid);
+  // Each split loads Q anew, so padding rows, which are most of a decoding tile, do not.
+  const int columns = tid.row < own.rows ? HEAD_DIM : 0;
+#ifdef KEY_FORMAT
+  load_rotated(row.q, q, p.q, columns, tid);
+#else
+  load_tile(row.q, q, p.q, tid, columns);
+#endif
   zero(row.o);
   row.softmax = start_softmax(as_type<float>(own.sequence.poison));
 }
@@ -74,7 +82,7 @@ FV_INLINE void attend(thread QueryRow* rows, constant AttentionParams& p, KvSour
 
     // S = Q K^T
     ScoreTile s[OWN_ROW_TILES];
-    FetchedPairs<KeyWidth> fetched_k;
+    FetchedKeys fetched_k;
     fetch_keys(fetched_k, source, p, Range{key, keys.end}, tid);
     group_barrier();
     store_block(k_block, fetched_k, tid);
@@ -84,7 +92,7 @@ FV_INLINE void attend(thread QueryRow* rows, constant AttentionParams& p, KvSour
       mm_ABt(s[i], rows[i].q, k_block, rows[i].visible.row_tile_end - key, partial_scores, tid);
 
     // P = exp(S - row max), while the loads of V are in flight
-    FetchedRows<ValueWidth> fetched_v;
+    FetchedValues fetched_v;
     if (!VALUES_ARE_KEYS) fetch_values(fetched_v, source, p, Range{key, keys.end}, tid);
     group_barrier();
     float rescale[OWN_ROW_TILES];
@@ -108,6 +116,6 @@ FV_INLINE void attend(thread QueryRow* rows, constant AttentionParams& p, KvSour
   FV_UNROLL
   for (int i = 0; i < OWN_ROW_TILES; ++i) {
     rows[i].softmax.row_sum = reduce_row_sum(rows[i].softmax.row_sum);
-    dequantize_output(rows[i].o, source);
+    dequantize_output(rows[i].o, source, tid);
   }
 }

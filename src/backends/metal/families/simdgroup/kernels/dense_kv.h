@@ -1,4 +1,5 @@
-// Fetching blocks of keys and values from dense or packed tensors. paged_kv.h does the same for a paged cache.
+// Fetching blocks of keys and values from dense or packed tensors. paged_kv.h and integer_kv.h do the same for paged
+// caches.
 #pragma once
 
 #include "tiles.h"
@@ -8,6 +9,8 @@
 #define FV_SOURCE_ARGUMENTS k, v
 
 typedef Element Stored;  // the elements of k and v in memory
+typedef FetchedPairs<KeyWidth> FetchedKeys;
+typedef FetchedRows<ValueWidth> FetchedValues;
 
 // Where the next block starts.
 struct KvSource {
@@ -21,14 +24,14 @@ FV_INLINE KvSource source_of(constant AttentionParams& p, WorkTile tile, Range k
 }
 
 // Each block's keys are fetched once, and then its values.
-FV_INLINE void fetch_keys(thread FetchedPairs<KeyWidth>& to, thread KvSource& source, constant AttentionParams& p,
-                          Range keys, ThreadId tid) {
+FV_INLINE void fetch_keys(thread FetchedKeys& to, thread KvSource& source, constant AttentionParams& p, Range keys,
+                          ThreadId tid) {
   fetch_block(to, source.k, p.k, keys.end - keys.first, tid);
   source.k += BLOCK_ROWS * p.k.row_stride;
 }
 
-FV_INLINE void fetch_values(thread FetchedRows<ValueWidth>& to, thread KvSource& source, constant AttentionParams& p,
-                            Range keys, ThreadId tid) {
+FV_INLINE void fetch_values(thread FetchedValues& to, thread KvSource& source, constant AttentionParams& p, Range keys,
+                            ThreadId tid) {
   fetch_block(to, source.v, p.v, keys.end - keys.first, tid);
   source.v += BLOCK_ROWS * p.v.row_stride;
 }
@@ -38,13 +41,13 @@ FV_INLINE void skip_keys(thread KvSource& source, constant AttentionParams& p, i
   source.v += keys * p.v.row_stride;
 }
 
-FV_INLINE void store_values(RowMajorBlock<ValueWidth> to, const thread FetchedRows<ValueWidth>& from, ThreadId tid) {
+FV_INLINE void store_values(RowMajorBlock<ValueWidth> to, const thread FetchedValues& from, ThreadId tid) {
   store_block(to, from, tid);
 }
 
 // Before keys serve as values. Only a paged cache can have bad ones.
-FV_INLINE void clear_bad_keys(thread FetchedPairs<KeyWidth>&, KvSource, ThreadId) {}
+FV_INLINE void clear_bad_keys(thread FetchedKeys&, KvSource, ThreadId) {}
 
-// Only an fp8 cache has scales, which are applied after the products.
+// What an fp8 or integer cache leaves to be done after the products.
 FV_INLINE void dequantize_scores(thread ScoreTile&, KvSource) {}
-FV_INLINE void dequantize_output(thread Accumulator<ValueWidth>&, KvSource) {}
+FV_INLINE void dequantize_output(thread Accumulator<ValueWidth>&, KvSource, ThreadId) {}

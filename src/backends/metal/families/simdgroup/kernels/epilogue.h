@@ -32,7 +32,7 @@ FV_INLINE float4 combine_partials(constant AttentionParams& p, const device floa
   float4 acc = float4(0.0f);
   const device float4* partial = partials + partial_at(p, group.x, int(group.y), 0, W::kQuads + 1);
   for (uint split = 0; split < splits; ++split, partial += W::kQuads + 1) {
-    const float4 state = partial[W::kQuads];
+    const float2 state = *reinterpret_cast<const device float2*>(partial + W::kQuads);
     acc = combine(acc, partial[quad], combine(softmax, state[0], state[1]));
   }
   return acc;

@@ -12,8 +12,11 @@ static_assert(OWN_ROW_TILES == 1, "a lane has one row");
 FV_INLINE void store_result(constant AttentionParams& p, device Element* out, device float* lse, device float* saved,
                             WorkTile tile, Row row, RowEpilogue epilogue, int quad, float4 acc) {
   if (epilogue.empty) acc = float4(0.0f);
-  store_quad(out + offset_of(p.out, row), p.out.column_stride, 4 * quad, HEAD_DIM_V,
-             normalise(acc, epilogue.factor / pv_guard(tile)));
+  float4 mean = normalise(acc, epilogue.factor / pv_guard(tile));
+#ifdef KEY_FORMAT
+  mean = clamp_to_element(mean);
+#endif
+  store_quad(out + offset_of(p.out, row), p.out.column_stride, 4 * quad, HEAD_DIM_V, mean);
   if (quad != 0) return;
   if (present(p.lse)) lse[offset_of(p.lse, row)] = log_sum_exp(epilogue.saved);
   if (present(p.saved)) {

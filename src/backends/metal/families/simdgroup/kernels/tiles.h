@@ -136,11 +136,13 @@ FV_INLINE void multiply(thread ScoreTile& tile, const thread ScoreTile& factors)
   for (int i = 0; i < kScorePairs; ++i) tile.pairs[i] *= factors.pairs[i];
 }
 
+// Columns from `columns` on are zero.
 template <typename W>
-FV_INLINE void load_tile(thread OperandTile<W>& to, const device Element* row, constant Array& a, ThreadId tid) {
+FV_INLINE void load_tile(thread OperandTile<W>& to, const device Element* row, constant Array& a, ThreadId tid,
+                         int columns = W::kDim) {
   FV_UNROLL
   for (int slab = 0; slab < W::kSlabs; ++slab) {
-    to.slabs[slab] = Quad(load_quad(row, a.column_stride, 4 * own_quad<W>(tid, slab), W::kDim));
+    to.slabs[slab] = Quad(load_quad(row, a.column_stride, 4 * own_quad<W>(tid, slab), columns));
   }
 }
 
@@ -171,27 +173,27 @@ FV_INLINE void fetch_block(thread FetchedRows<W>& to, const device Element* bloc
   }
 }
 
+// Stores one quad of each row of a pair.
 template <typename W>
-FV_INLINE void store_block(InterleavedBlock<W> to, const thread FetchedPairs<W>& from, ThreadId tid) {
+FV_INLINE void store_pair(InterleavedBlock<W> to, uint pair, uint quad, Quad even, Quad odd) {
+  to.quads[2 * pair * W::kPitch + 2 * quad] = Quad(even[0], odd[0], even[1], odd[1]);
+  to.quads[2 * pair * W::kPitch + 2 * quad + 1] = Quad(even[2], odd[2], even[3], odd[3]);
+}
+
+// This block may be narrower than the rows, and then takes their first columns.
+template <typename W>
+FV_INLINE void store_pair(RowMajorBlock<W> to, uint pair, uint quad, Quad even, Quad odd) {
+  if (quad >= W::kQuads) return;
+  to.quads[2 * pair * W::kPitch + quad] = even;
+  to.quads[(2 * pair + 1) * W::kPitch + quad] = odd;
+}
+
+template <typename Block, typename W>
+FV_INLINE void store_block(Block to, const thread FetchedPairs<W>& from, ThreadId tid) {
   FV_UNROLL
   for (int i = 0; i < W::kPairFetches; ++i) {
     const uint pair = (i * kThreads + tid.index) / W::kQuads, quad = (i * kThreads + tid.index) % W::kQuads;
-    if (pair >= BLOCK_ROWS / 2) continue;
-    const Quad even = Quad(from.quads[2 * i]), odd = Quad(from.quads[2 * i + 1]);
-    to.quads[2 * pair * W::kPitch + 2 * quad] = Quad(even[0], odd[0], even[1], odd[1]);
-    to.quads[2 * pair * W::kPitch + 2 * quad + 1] = Quad(even[2], odd[2], even[3], odd[3]);
-  }
-}
-
-// The block may be the narrower, and then takes the first columns.
-template <typename W, typename From>
-FV_INLINE void store_block(RowMajorBlock<W> to, const thread FetchedPairs<From>& from, ThreadId tid) {
-  FV_UNROLL
-  for (int i = 0; i < From::kPairFetches; ++i) {
-    const uint pair = (i * kThreads + tid.index) / From::kQuads, quad = (i * kThreads + tid.index) % From::kQuads;
-    if (pair >= BLOCK_ROWS / 2 || quad >= W::kQuads) continue;
-    to.quads[2 * pair * W::kPitch + quad] = Quad(from.quads[2 * i]);
-    to.quads[(2 * pair + 1) * W::kPitch + quad] = Quad(from.quads[2 * i + 1]);
+    if (pair < BLOCK_ROWS / 2) store_pair(to, pair, quad, Quad(from.quads[2 * i]), Quad(from.quads[2 * i + 1]));
   }
 }
 

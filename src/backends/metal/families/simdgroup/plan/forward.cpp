@@ -18,12 +18,27 @@ constexpr int kSliceColumns = 128, kMostSlices = 4;
 /// The SIMD groups of a usual threadgroup, which load a block together.
 constexpr int kSimdGroups = 4;
 
+/// An integer cache's columns are rotated in groups, which must not straddle head slices.
+int slab_step(const AttentionProblem& problem) { return problem.has_integer_cache() ? gpu::kGroupColumns / kSlab : 1; }
+
+/// A lane's registers for the larger of a block of keys and one of values.
+int fetched_floats(const AttentionProblem& problem, Shape shape) {
+  if (!problem.has_integer_cache())
+    return std::max(shape.fetched(problem.dim, 2), shape.fetched(problem.dim_v, 1)) * size_of(problem.dtype);
+  const auto codes_and_scales = [&](Format format, int64_t dim) {
+    const int groups = 4 * shape.quads(dim) / gpu::kGroupColumns;
+    return ceil_div(shape.block_rows * groups, shape.threads()) *
+           (gpu::group_code_bytes(static_cast<int>(format)) / 4 + 1);
+  };
+  return std::max(codes_and_scales(problem.key_format(), problem.dim),
+                  codes_and_scales(problem.value_format(), problem.dim_v));
+}
+
 Footprint footprint_of(const AttentionProblem& problem, Shape shape) {
   const DType operand = operand_dtype(problem);
-  const int fetched = std::max(shape.fetched(problem.dim, 2), shape.fetched(problem.dim_v, 1));
   // A quad takes as many registers as an element takes bytes.
   const int row = shape.slabs(problem.dim) * size_of(operand) + shape.block_rows / 4 + 4 * shape.slabs(problem.dim_v);
-  return {block_memory(problem, shape, operand), shape.own_row_tiles * row + fetched * size_of(problem.dtype)};
+  return {block_memory(problem, shape, operand), shape.own_row_tiles * row + fetched_floats(problem, shape)};
 }
 
 int least_slices(const AttentionProblem& problem) {
@@ -40,7 +55,7 @@ int64_t wanted_rows(const AttentionProblem& problem) {
 }
 
 Shape forced_shape(const AttentionProblem& problem, Tiles tiles, const runtime::Limits& limits) {
-  const Shape shape = {tiles.queries / 8, least_slices(problem), tiles.keys};
+  const Shape shape = {tiles.queries / 8, least_slices(problem), tiles.keys, 1, slab_step(problem)};
   if (problem.paging && tiles.keys > abi::kLanes) {
     throw std::invalid_argument(
         concat("FOVEAL_TILES has ", tiles.keys, " keys, but for a paged cache Metal takes up to ", int{abi::kLanes}));
@@ -61,7 +76,7 @@ bool has_compact_pages(const Strided& cache, const CacheForm& form, int64_t page
 }
 
 bool loads_by_row(const Strided& cache, const CacheForm& form, int64_t page, int64_t columns) {
-  return columns % 4 == 0 && has_pieces_of_rows(cache, form, columns, 4) &&
+  return (form.integers || (columns % 4 == 0 && has_pieces_of_rows(cache, form, columns, 4))) &&
          has_compact_pages(cache, form, page, columns);
 }
 
@@ -73,6 +88,10 @@ abi::LoadOrder value_order(const AttentionProblem& problem, const Paging& paging
 }
 
 void add_page_defines(const AttentionProblem& problem, const Paging& paging, runtime::Defines& defines) {
+  if (problem.has_integer_cache()) {
+    defines.add("KEY_FORMAT", static_cast<int>(problem.key_format()))
+        .add("VALUE_FORMAT", static_cast<int>(problem.value_format()));
+  }
   const DType stored = problem.k.dtype;
   defines.add("FP8_MANTISSA", stored == DType::float8_e4m3   ? 3
                               : stored == DType::float8_e5m2 ? 2
@@ -98,18 +117,20 @@ runtime::Defines make_defines(const AttentionProblem& problem, Shape shape) {
 }  // namespace
 
 DType operand_dtype(const AttentionProblem& problem) {
+  // Rotated numbers leave float16's range.
+  if (problem.has_integer_cache()) return problem.dtype == DType::float32 ? DType::float32 : DType::bfloat16;
   return problem.dtype == DType::float32 && problem.precision == Precision::half ? DType::float16 : problem.dtype;
 }
 
 Shape choose_shape(const AttentionProblem& problem, const runtime::Limits& limits, int64_t rows, int most_row_tiles) {
-  const int slabs = ceil_div(static_cast<int>(std::max(problem.dim, problem.dim_v)), kSlab);
+  const int steps = ceil_div(static_cast<int>(std::max(problem.dim, problem.dim_v)), kSlab * slab_step(problem));
   for (int row_tiles = most_row_tiles; row_tiles >= 1; row_tiles /= 2) {
     if (row_tiles > 1 && 4 * row_tiles >= rows) continue;
     // Decode is bound by reading the keys, so SIMD groups that have no rows of their own take slices of the head.
-    const int spare = std::min({kSimdGroups / row_tiles, slabs, limits.max_threads / (abi::kLanes * row_tiles)});
+    const int spare = std::min({kSimdGroups / row_tiles, steps, limits.max_threads / (abi::kLanes * row_tiles)});
     for (int slices = std::max(least_slices(problem), spare); slices <= 2 * kMostSlices; ++slices) {
       for (int keys = kMostBlockRows; keys >= 8; keys /= 2) {
-        const Shape shape = {row_tiles, slices, keys};
+        const Shape shape = {row_tiles, slices, keys, 1, slab_step(problem)};
         const Footprint footprint = footprint_of(problem, shape);
         if (has_good_occupancy(shape, footprint) && fits(shape, footprint, limits)) return shape;
       }
@@ -121,7 +142,7 @@ Shape choose_shape(const AttentionProblem& problem, const runtime::Limits& limit
 Shape with_twice_the_rows(const AttentionProblem& problem, Shape shape) {
   // A second row has its own softmax, position and score options too, so the tiles may take fewer registers than usual.
   constexpr int kLiveFloatsOfTwoRows = 76;
-  const Shape doubled = {2 * shape.row_tiles, shape.slices, shape.block_rows, 2};
+  const Shape doubled = {2 * shape.row_tiles, shape.slices, shape.block_rows, 2, shape.slab_step};
   return shape.slices == 1 && footprint_of(problem, doubled).live_floats <= kLiveFloatsOfTwoRows ? doubled : shape;
 }
 
@@ -147,7 +168,13 @@ ForwardPlan plan_forward(const AttentionProblem& problem, Shape shape) {
 
 std::string describe(const AttentionProblem& problem, const ForwardPlan& plan, const Launches& launches) {
   std::string text = describe(operand_dtype(problem), plan.shape);
-  if (operand_dtype(problem) != problem.dtype) text.append(" from float32");
+  if (operand_dtype(problem) != problem.dtype) text.append(" from ").append(name_of(problem.dtype));
+  if (problem.has_integer_cache())
+    text.append(", ")
+        .append(name_of(problem.key_format()))
+        .append(" keys, ")
+        .append(name_of(problem.value_format()))
+        .append(" values");
   if (values_are_keys(problem)) text.append(", values from the keys");
   append_count(text, plan.shape.slices, "head slices");
   append_count(text, launches.most_splits, "splits");

@@ -30,7 +30,13 @@ int64_t longest_split(Shape shape, const Work& work) {
 /// A split with fewer keys would not repay the writing and combining of its partial results.
 int64_t shortest_split(const AttentionProblem& problem, Shape shape, const Work& work) {
   constexpr int64_t kLeastKeys = 128, kKeysPerRow = 16;
-  return std::max(kLeastKeys, kKeysPerRow * std::min<int64_t>(typical_rows(problem, work.pack), shape.rows()));
+  const int64_t keys =
+      std::max(kLeastKeys, kKeysPerRow * std::min<int64_t>(typical_rows(problem, work.pack), shape.rows()));
+  if (!problem.has_integer_cache() || !is_pass_of_few_queries(problem)) return keys;
+  // Decoding is bound by memory, so a split should have as many bytes as it would in 16 bits.
+  const auto bytes = [&](Format k, Format v) { return row_bytes(k, problem.dim) + row_bytes(v, problem.dim_v); };
+  return std::max(keys,
+                  keys * bytes(Format::float16, Format::float16) / bytes(problem.key_format(), problem.value_format()));
 }
 
 /// The splits of each tile that fill the GPU.
@@ -49,7 +55,7 @@ int64_t aim_paged_splits(const AttentionProblem& problem, int64_t tiles) {
 
 }  // namespace
 
-int Shape::slabs(int64_t dim) const { return ceil_div(static_cast<int>(dim), kSlab * slices); }
+int Shape::slabs(int64_t dim) const { return round_up(ceil_div(static_cast<int>(dim), kSlab * slices), slab_step); }
 
 int Shape::fetched(int64_t dim, int together) const {
   return together * ceil_div(block_rows / together * quads(dim), threads());

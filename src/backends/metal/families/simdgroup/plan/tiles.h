@@ -29,6 +29,7 @@ constexpr int64_t kGroupProducts = (int64_t{1} << host::kUsualBudgetLog2) / kBus
 struct Shape {
   int row_tiles = 1, slices = 1, block_rows = 0;
   int own_row_tiles = 1;  ///< Those that one SIMD group has
+  int slab_step = 1;      ///< A head slice has a multiple of so many slabs.
 
   int rows() const { return 8 * row_tiles; }
   int threads() const { return abi::kLanes * row_tiles / own_row_tiles * slices; }
