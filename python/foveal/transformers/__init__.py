@@ -1,6 +1,20 @@
 """Runs the attention of Hugging Face transformers models through foveal."""
 
-__all__ = ["register"]
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from foveal.transformers._integer_cache import IntegerCache as IntegerCache
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name != "IntegerCache":
+            raise AttributeError(f"module 'foveal.transformers' has no attribute {name!r}")
+        from foveal.transformers._integer_cache import IntegerCache
+
+        return IntegerCache
+
+
+__all__ = ["IntegerCache", "register"]
 
 
 def register() -> None:

@@ -12,6 +12,7 @@ from foveal._operations.operation import Call
 from foveal._torch import dispatch
 from foveal.transformers._batching import continue_batch
 from foveal.transformers._boundaries import Boundaries, boundaries_for
+from foveal.transformers._integer_cache import Stored, attend_stored
 from foveal.transformers._lazy_mask import LazyMask
 from foveal.transformers._pattern import Pattern, same_sequence, within_sequences
 
@@ -155,6 +156,8 @@ def attend(
     token_sinks = keywords.get("sinks")  # [batch, heads, seq, 1], where s_aux has one for each head
     window, softcap, sinks = (pattern.left, pattern.right), keywords.get("softcap"), keywords.get("s_aux")
     options = {"scale": scaling, "window": window, "softcap": softcap, "sinks": sinks, "dropout_p": dropout}
+    if isinstance(key, Stored) and isinstance(value, Stored):
+        return attend_stored(query, key, value, pattern, keywords, options), None
     q, k, v = _in_one_dtype(query, key, value)
     out = _run((q, k, v), pattern, boundaries, keywords, options, lse=token_sinks is not None)
     if token_sinks is not None:

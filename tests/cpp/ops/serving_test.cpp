@@ -113,6 +113,23 @@ TEST_P(Serving, Fp8KeepsWhatItCanHold) {
   }
 }
 
+TEST_P(Serving, KeysAndValuesMayHaveTwoIntegerFormats) {
+  const TensorView x = arrays_.normal(dtype(), {1, 1, 64}), out = arrays_.make(dtype(), {1, 1, 64});
+  const TensorView keys = arrays_.make(DType::uint8, {1, 4, 1, cache_row_bytes(64, CacheDType::int8)});
+  const TensorView values = arrays_.make(DType::uint8, {1, 4, 1, cache_row_bytes(64, CacheDType::int4)});
+  const int32_t zero = 0, one = 1;
+  const TensorView slots(&zero, DType::int32, {1}), table(&zero, DType::int32, {1, 1}),
+      lengths(&one, DType::int32, {1});
+  PagedOptions options;
+  options.kv_cache_dtype = CacheDType::int8;
+  options.v_cache_dtype = CacheDType::fp8_e4m3;
+  EXPECT_THROW(reshape_and_cache_flash(x, x, keys, values, slots, options), std::invalid_argument);
+  options.v_cache_dtype = CacheDType::int4;
+  reshape_and_cache_flash(x, x, keys, values, slots, options);
+  paged_attention(x, keys, values, table, lengths, {.out = out}, options);
+  for_each_index(x, [&](const Index& index) { ASSERT_NEAR(load(out, index), load(x, index), 0.3); });
+}
+
 TEST_P(Serving, TheFusedCallCachesWhatTheNormGives) {
   const Sizes sizes = {.heads = 9, .kv_heads = 9, .dim = 16, .dim_v = 3};  // More heads than are turned at once
   const Inputs x = make_tokens(sizes, kKeys);

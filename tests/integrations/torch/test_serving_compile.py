@@ -118,10 +118,13 @@ def serve_integers(q, k, v, slots):
     sizes = foveal.cache_row_bytes(k.shape[-1], formats[0]), foveal.cache_row_bytes(v.shape[-1], formats[1])
     caches = [torch.zeros(1, 8, 2, size, dtype=torch.uint8) for size in sizes]
     foveal.reshape_and_cache_flash(k, v, *caches, slots, formats)
-    return caches
+    table, lengths = torch.zeros(1, 1).int(), torch.full((1,), len(k))
+    return *caches, foveal.paged_attention(q, *caches, table, lengths, kv_cache_dtype=formats) + 1
 
 
 def test_a_pair_of_integer_formats_is_traced():
     inputs = torch.randn(1, 4, 80), torch.randn(5, 2, 80), torch.randn(5, 2, 32), torch.arange(5)
     compiled = torch.compile(serve_integers, fullgraph=True, backend="aot_eager")
     assert_identical(compiled(*inputs), serve_integers(*inputs))
+    exported = torch.export.export(Module(serve_integers), inputs).module()
+    assert_identical(exported(*inputs), serve_integers(*inputs))
