@@ -265,8 +265,9 @@ def test_the_loops_are_tight_with_shared_prefixes(architecture, variant, tmp_pat
         assert_no_spills(sass.main_loop(cubin, tmp_path))
 
 
-def test_the_kernels_for_gathered_prompts_compile(tmp_path):
-    variant = {"dim": 128, "causal": 1, "cache": ("float8_e4m3", 16, True)}
+@pytest.mark.parametrize("cache", [("float8_e4m3", 16, True), ("int4", 16, False)], ids=str)
+def test_the_kernels_for_gathered_prompts_compile(cache, tmp_path):
+    variant = {"dim": 128, "causal": 1, "cache": cache}
     (gather, _), (attention, cubin) = _cuda_compiler.gather(*arguments(90, variant, ""))
     assert_clean(gather + attention)
     assert "0 bytes spill stores" in gather

@@ -77,7 +77,7 @@ std::optional<GatherPlan> plan_gather(const AttentionProblem& problem, const Pla
                                       const Overrides& overrides) {
   // Whether a sequence fits depends on the others, and the two kernels round differently.
   if (!problem.paging || is_pass_of_few_queries(problem) || problem.deterministic) return std::nullopt;
-  if (plan.rows_to_gather == 0 || overrides.tiles || problem.has_integer_cache()) return std::nullopt;
+  if (plan.rows_to_gather == 0 || overrides.tiles) return std::nullopt;
   const int64_t least_queries =
       std::max(ceil_div(plan.rows_to_gather * problem.kv_heads, problem.heads), kFewQueries + 1);
   const int64_t pages = count_pages(problem, least_queries);

@@ -1,4 +1,4 @@
-// Prefill from a cache that TMA cannot copy: one with tiny pages, in fp8 or in the split layout.
+// Prefill from a cache that TMA cannot copy: one with tiny pages, in fp8 or integers, or in the split layout.
 //
 // Every tile of a long prompt would put the same keys together row by row, and widen them. So that is done once, into
 // a scratch cache that the Hopper kernel reads at its full speed. The host does not know the lengths, so the scratch

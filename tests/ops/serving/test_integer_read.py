@@ -31,6 +31,12 @@ def test_mixed_batches(backend, kv_cache_dtype, dtype):
     IntegerBatch(backend, dtype, kv_cache_dtype, *MIXED, dim=128).check()
 
 
+@with_dtypes("kv_cache_dtype", [PAIR, ("int4", "int8")], gpu=[torch.bfloat16])
+def test_prompts_that_are_gathered_first(gpu, kv_cache_dtype, dtype):
+    form = {"layout": "words", "heads": 8, "dim": 150, "dim_v": 96}
+    IntegerBatch(gpu, dtype, kv_cache_dtype, [700, 35, 300], [100, 2, 300], **form).check()
+
+
 SHAPES = [
     (PAIR, "heads_first", 3, 3, 80, 80, 32),
     (("int4", "int8"), "words", 4, 2, 128, 128, 8),

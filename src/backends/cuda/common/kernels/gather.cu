@@ -4,15 +4,11 @@
 // Every CTA works out which sequences are gathered and where, and then they divide the copying. The keys of a bad page
 // become NaN. Those that no query can see become zeros, and their pages are not looked up.
 //
-// Macros, beside those of stored.cuh:
-//   ELEMENT                 the dtype of the scratch cache
-//   KEY_ORDER, VALUE_ORDER  see params.h
-//   KEY_GROUP               the x of vLLM's split key cache, or 0
+// Macros: those of stored_columns.cuh
 #include "backends/cuda/common/kernels/indices.cuh"
 #include "backends/cuda/common/kernels/scan.cuh"
-#include "backends/cuda/common/kernels/stored.cuh"
+#include "backends/cuda/common/kernels/stored_columns.cuh"
 
-constexpr int COLUMNS = 8;  // that a thread copies at a time
 // Neighbouring threads take what lies together in the cache: a key's columns, or else the keys of a page.
 constexpr u32 NEIGHBOURING_KEYS = KEY_ORDER == kByRow && VALUE_ORDER == kByRow ? 1 : 16;
 
@@ -34,40 +30,6 @@ FV_INLINE Prompt prompt_at(const GatherParams& p, int batch) {
   return {int(max(length - (end - start) - p.window_left, i64(0))), int(length)};
 }
 
-// One of the two caches, and its part of the scratch cache.
-template <int ORDER, int GROUP>
-struct Source {
-  const Array& array;
-  const CacheForm& form;
-  const int columns;
-
-  FV_INLINE const char* column_at(const char* row, u32 column) const {
-    const i64 step = ORDER == kByRow ? 1 : array.column_stride;
-    if constexpr (GROUP != 0) return row + (column / GROUP * form.group_stride + column % GROUP * step) * STORED_SIZE;
-    return row + column * step * STORED_SIZE;
-  }
-
-  // Columns past the head size are zeros.
-  FV_INLINE uint4 load(u32 page, u32 slot, u32 head, int column) const {
-    const char* row = address_of<STORED_BITS>(array, page, slot, head);
-    u32 words[4] = {};
-    if ((ORDER == kByRow || ORDER == kByGroup) && column + COLUMNS <= columns) {
-      if (!FP8) return __ldg(reinterpret_cast<const uint4*>(column_at(row, column)));
-      const uint2 codes = __ldg(reinterpret_cast<const uint2*>(column_at(row, column)));
-      words[0] = codes.x, words[1] = codes.y;
-    } else {
-#pragma unroll
-      for (int i = 0; i < COLUMNS; ++i) {
-        const u32 bits = column + i < columns ? load_bits<STORED_BITS>(column_at(row, column + i)) : 0;
-        words[i * STORED_SIZE / 4] |= bits << i * STORED_SIZE % 4 * 8;
-      }
-    }
-    if (!FP8) return {words[0], words[1], words[2], words[3]};
-    return {fp8_to_elements(words[0], false), fp8_to_elements(words[0], true), fp8_to_elements(words[1], false),
-            fp8_to_elements(words[1], true)};
-  }
-};
-
 // The grid's threads divide the prompt's vectors. The plan keeps their number within 31 bits.
 FV_INLINE void copy_prompt(const GatherParams& p, int batch, Prompt prompt) {
   const u32 in_row = ceil_div(max(p.dim, p.dim_v), COLUMNS), in_key = in_row * p.kv_heads;
@@ -85,8 +47,8 @@ FV_INLINE void copy_prompt(const GatherParams& p, int batch, Prompt prompt) {
     if (key >= prompt.first_key) {
       const u32 entry = u32(key) / p.paging.page_size, slot = key - entry * p.paging.page_size;
       if (const i64 page = load_page(p.paging, batch, entry); is_page(p.paging, page)) {
-        k = Source<KEY_ORDER, KEY_GROUP>{p.k, p.paging.k, p.dim}.load(page, slot, head, column);
-        v = Source<VALUE_ORDER, 0>{p.v, p.paging.v, p.dim_v}.load(page, slot, head, column);
+        k = KeyColumns{p.k, p.paging.k, p.dim}.load(page, slot, head, column);
+        v = ValueColumns{p.v, p.paging.v, p.dim_v}.load(page, slot, head, column);
       } else {
         if (vector == 0) report_index(p.faults, kBlockTable, batch, page);
         k = v = {~0u, ~0u, ~0u, ~0u};
