@@ -115,8 +115,9 @@ TEST_P(Serving, Fp8KeepsWhatItCanHold) {
 
 TEST_P(Serving, KeysAndValuesMayHaveTwoIntegerFormats) {
   const TensorView x = arrays_.normal(dtype(), {1, 1, 64}), out = arrays_.make(dtype(), {1, 1, 64});
-  const TensorView keys = arrays_.make(DType::uint8, {1, 4, 1, cache_row_bytes(64, CacheDType::int8)});
-  const TensorView values = arrays_.make(DType::uint8, {1, 4, 1, cache_row_bytes(64, CacheDType::int4)});
+  std::array<uint32_t, 32> key_row{}, value_row{};
+  const TensorView keys(key_row.data(), DType::uint8, {1, 1, 1, cache_row_bytes(64, CacheDType::int8)});
+  const TensorView values(value_row.data(), DType::uint8, {1, 1, 1, cache_row_bytes(64, CacheDType::int4)});
   const int32_t zero = 0, one = 1;
   const TensorView slots(&zero, DType::int32, {1}), table(&zero, DType::int32, {1, 1}),
       lengths(&one, DType::int32, {1});
