@@ -40,7 +40,7 @@ FamilyPlan plan(const AttentionProblem& problem, const Isa& isa) {
   // heads. Memory idles during a block's softmax, so blocks are long.
   const bool heads_interleaved = std::abs(problem.k.head_stride) <= std::abs(problem.k.row_stride);
   return {.kernel = &isa.kernels->decode,
-          .block_keys = problem.k.dtype == DType::float32 ? kMaxDecodeKeys / 2 : kMaxDecodeKeys,
+          .block_keys = problem.k.dtype == DType::float32 ? 128 : 256,
           .max_kv_heads = heads_interleaved && !lists_differ_by_head(problem) ? kMaxDecodeHeads : 1,
           .single_panel = true,
           .compute_bound = false};
@@ -56,6 +56,7 @@ FamilyPlan plan_bfloat16(const AttentionProblem& problem, const Isa& isa) {
 FamilyPlan plan_integers(const AttentionProblem& problem, const Isa& isa) {
   FamilyPlan result = plan_bfloat16(problem, isa);
   result.kernel = problem.key_format() == Format::int8 ? isa.decode_int8 : isa.decode_int4;
+  result.block_keys = kMaxDecodeKeys;
   result.scratch_columns = ceil_div<int64_t>(std::max(problem.dim, problem.dim_v), 128) * kIntegerSectionFloats;
   return result;
 }

@@ -7,7 +7,13 @@
 
 namespace foveal::cpu {
 
-constexpr int kGroup = gpu::kGroupColumns;
+/// The columns of a group, and of a whole section
+constexpr int kGroup = gpu::kGroupColumns, kSection = gpu::kSectionGroups * kGroup;
+
+template <class V>
+FOVEAL_INLINE Float<V> real(Int<V> x) {
+  return __builtin_convertvector(x, Float<V>);
+}
 
 /// The columns of one group.
 template <class V>
@@ -99,8 +105,6 @@ struct IntegerRows {
     hadamard<V>(x);
   }
 
-  FOVEAL_INLINE static Float<V> real(Int<V> x) { return __builtin_convertvector(x, Float<V>); }
-
   template <int kFormat, class Visit>
   FOVEAL_INLINE static void for_each_group(const Flag* section, int columns, const Visit& visit) {
     for (int first = 0; first < columns; section += gpu::section_bytes(kFormat, gpu::kSectionGroups)) {
@@ -113,14 +117,14 @@ struct IntegerRows {
         if constexpr (kFormat == gpu::kInt8Rows) {
           FOVEAL_UNROLL
           for (int at = 0; at < kGroup; at += V::kLanes)
-            visit(first + at, real((V::widen(codes + at) ^ 128) - 128) * as_float<V>(both));
+            visit(first + at, real<V>((V::widen(codes + at) ^ 128) - 128) * as_float<V>(both));
         } else {
           const Float<V> scale = as_float<V>(both & 0xffff0000U), peak = as_float<V>(both << 16), low = scale * -7.5f;
           const float* signs = kMatrices.h[gpu::peak_column(word)];
           FOVEAL_UNROLL
           for (int at = 0; at < kGroup; at += V::kLanes) {
             const Int<V> bytes = V::widen(codes + at % (kGroup / 2)), code = at < kGroup / 2 ? bytes & 15 : bytes >> 4;
-            visit(first + at, V::fma(real(code), scale, V::fma(load<V>(signs + at), peak, low)));
+            visit(first + at, V::fma(real<V>(code), scale, V::fma(load<V>(signs + at), peak, low)));
           }
         }
       }

@@ -21,7 +21,7 @@ constexpr int kOverrun = 8;
 /// The most KV heads that a decode kernel takes in one step, the most rows of each, and the most rows of all.
 constexpr int kMaxDecodeHeads = 32, kMaxDecodeRows = 32, kMaxDecodeTileRows = 256;
 /// The most keys in a block of a decode kernel, and the most columns.
-constexpr int kMaxDecodeKeys = 256, kMaxHeadColumns = 576;
+constexpr int kMaxDecodeKeys = 512, kMaxHeadColumns = 576;
 /// The scratch that the integer decode kernel needs for each 128 columns of a row, for its query and again for P V.
 constexpr int kIntegerSectionFloats = 176;
 /// The most panels whose terms of dK and dV the backward kernel sums in registers.

@@ -95,11 +95,26 @@ struct Avx512VbmiVector : Avx512Bf16Vector<Local> {
       const Float high = sums[k][2] + _mm512_permute_ps(sums[k][3], 0xb1);
       keys[k] = low + _mm512_permute_ps(high, 0x4e);
     }
-    const Float a = _mm512_shuffle_f32x4(keys[0], keys[1], 0x44) + _mm512_shuffle_f32x4(keys[0], keys[1], 0xee);
-    const Float b = _mm512_shuffle_f32x4(keys[2], keys[3], 0x44) + _mm512_shuffle_f32x4(keys[2], keys[3], 0xee);
+    store_quarters(add_quarters(keys), rows, scores, stride);
+  }
+
+  /// Lane 4 r + k gets the sum of lane r of the quarters of x[k]. They are floats or integers.
+  template <class Vector>
+  FOVEAL_INLINE static Vector add_quarters(const Vector (&x)[4]) {
+    const auto in = [](Vector vector) { return __builtin_bit_cast(__m512, vector); };
+    const auto sum = [](__m512 a, __m512 b) { return __builtin_bit_cast(Vector, a) + __builtin_bit_cast(Vector, b); };
+    const auto halves = [&](int k) {
+      return in(
+          sum(_mm512_shuffle_f32x4(in(x[k]), in(x[k + 1]), 0x44), _mm512_shuffle_f32x4(in(x[k]), in(x[k + 1]), 0xee)));
+    };
+    const __m512 a = halves(0), b = halves(2);
     const __m512i first = _mm512_setr_epi32(0, 8, 16, 24, 1, 9, 17, 25, 2, 10, 18, 26, 3, 11, 19, 27);
     const __m512i second = _mm512_add_epi32(first, _mm512_set1_epi32(4));
-    const Float by_row = _mm512_permutex2var_ps(a, first, b) + _mm512_permutex2var_ps(a, second, b);
+    return sum(_mm512_permutex2var_ps(a, first, b), _mm512_permutex2var_ps(a, second, b));
+  }
+
+  /// Stores the first quarters, `stride` apart.
+  FOVEAL_INLINE static void store_quarters(Float by_row, int rows, float* scores, int64_t stride) {
     _mm_storeu_ps(scores, _mm512_castps512_ps128(by_row));
     if (rows > 1) _mm_storeu_ps(scores + stride, _mm512_extractf32x4_ps(by_row, 1));
     if (rows > 2) _mm_storeu_ps(scores + 2 * stride, _mm512_extractf32x4_ps(by_row, 2));

@@ -1,15 +1,21 @@
 // The decode kernel for int8 and int4 caches, on AVX-512's dot products of bytes and of bfloat16.
 #include "backends/cpu/kernels/decode/attend.h"
-#include "backends/cpu/kernels/decode_int/keys.h"
-#include "backends/cpu/kernels/decode_int/values.h"
+#include "backends/cpu/kernels/decode_int/int4_keys.h"
+#include "backends/cpu/kernels/decode_int/int4_values.h"
+#include "backends/cpu/kernels/decode_int/int8.h"
 #include "backends/cpu/simd/avx512_vbmi.h"
 
 namespace foveal::cpu {
 namespace {
 
 struct Avx512Vnni : Avx512VbmiVector<Avx512Vnni> {
-  /// Each lane of `codes` holds four unsigned bytes, and `query` four signed ones. GCC would broadcast those with
-  /// another instruction.
+  /// Each lane of `codes` holds four unsigned bytes, and each of `query` four signed ones. With the intrinsic, GCC
+  /// copies the sums around and loads the query again for each.
+  FOVEAL_INLINE static void add_byte_dots(Bits codes, Int query, Int& sum) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(query));
+  }
+
+  /// The same with one word for all lanes, which the instruction broadcasts itself.
   FOVEAL_INLINE static void add_byte_dots(Bits codes, const int32_t& query, Int& sum) {
     asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(query));
   }
@@ -20,24 +26,37 @@ struct Avx512Vnni : Avx512VbmiVector<Avx512Vnni> {
     _mm_storeu_epi8(target, _mm512_cvtepi32_epi8(__builtin_bit_cast(__m512i, x)));
   }
 
+  /// Up to 64 codes, plus 128.
+  FOVEAL_INLINE static Float load_unsigned(const int8_t* codes, int count) {
+    return _mm512_castsi512_ps(load_first(codes, count) ^ _mm512_set1_epi8(-0x80));
+  }
+
+  /// Lane l gets the word at `at` in row l % 4.
+  FOVEAL_INLINE static Float repeat_words(const int8_t* const (&rows)[4], int64_t at) {
+    const auto read = [&](int k) { return _mm512_broadcastd_epi32(_mm_loadu_si32(rows[k] + at)); };
+    const __m512i low = _mm512_unpacklo_epi32(read(0), read(1)), high = _mm512_unpacklo_epi32(read(2), read(3));
+    return _mm512_castsi512_ps(_mm512_unpacklo_epi64(low, high));
+  }
+
+  /// Four weights times their scales, from repeat_words, as two pairs of bfloat16 that each fill a vector.
+  FOVEAL_INLINE static void pair_weights(const float* weights, Float scales, Float (&pairs)[2]) {
+    const Bits products = as_bits<Avx512Vnni>(_mm512_broadcast_f32x4(_mm_loadu_ps(weights)) * scales);
+    const auto rounded = __builtin_bit_cast(__m512i, products + 0x8000U);
+    pairs[0] = _mm512_castsi512_ps(_mm512_shuffle_epi8(rounded, _mm512_set1_epi32(0x07060302)));
+    pairs[1] = _mm512_castsi512_ps(_mm512_shuffle_epi8(rounded, _mm512_set1_epi32(0x0f0e0b0a)));
+  }
+
   /// As bfloat16, one after the other.
   FOVEAL_INLINE static Float round_both(Float first, Float second) {
     return __builtin_bit_cast(Float, _mm512_cvtne2ps_pbh(second, first));
   }
 
-  /// Lane k of words[i] gets word i of the `bytes` from `at` on in row k, of which it reads at most 64. Those of int8
-  /// get 128 added.
-  template <int kFormat>
-  FOVEAL_INLINE static void transpose_codes(const void* const* rows, int64_t at, int bytes, Float* words) {
-    Float x[kLanes];
+  /// Lane k of words[i] gets word i of the `bytes` from `at` on in row k, and 0 past those.
+  FOVEAL_INLINE static void transpose_words(const void* const* rows, int64_t at, int bytes, Float (&words)[kLanes]) {
     FOVEAL_UNROLL
-    for (int k = 0; k < kLanes; ++k) {
-      const __m512i codes = load_first(static_cast<const char*>(rows[k]) + at, bytes);
-      x[k] = _mm512_castsi512_ps(kFormat == gpu::kInt8Rows ? codes ^ _mm512_set1_epi8(-0x80) : codes);
-    }
-    transpose(x);
-    FOVEAL_UNROLL
-    for (int i = 0; i < kLanes; ++i) words[i] = x[i];
+    for (int k = 0; k < kLanes; ++k)
+      words[k] = _mm512_castsi512_ps(load_first(static_cast<const char*>(rows[k]) + at, bytes));
+    transpose(words);
   }
 
   /// Lane k of words[i] gets word i from `at` on in row k.
@@ -57,28 +76,23 @@ struct Avx512Vnni : Avx512VbmiVector<Avx512Vnni> {
                                   _mm512_loadu_ps(table + 16));
   }
 
-  /// The codes of kGroups of two rows as bfloat16, with a word for each column. Those of int4 are less 7.5.
-  template <int kFormat, int kGroups>
-  FOVEAL_INLINE static void pair_codes(const uint8_t* first, const uint8_t* second, Float (&words)[4]) {
-    if constexpr (kFormat == gpu::kInt8Rows) {
-      pair_rows(reinterpret_cast<const int8_t*>(first), reinterpret_cast<const int8_t*>(second), kGroups * kGroup,
-                words);
-    } else {
-      // Only the low five bits of a word choose its value, and the fifth makes no difference.
-      static constexpr Table<1> kValues([](int byte) {
-        return __builtin_bit_cast(uint32_t, static_cast<float>(byte / 2 % 16) - 7.5f) >> (16 + byte % 2 * 8);
-      });
-      // The low byte of a word is of the first group, and the high one of the second.
-      static constexpr Table<1> kZip([](int byte) { return byte / 4 + byte / 2 % 2 * 32 + byte % 2 * 16; });
-      const auto read = [](const uint8_t* row) {
-        return kGroups == 2 ? load_halves(row) : _mm256_zextsi128_si256(_mm_loadu_epi8(row));
-      };
-      const __m512i codes =
-          _mm512_permutexvar_epi8(kZip[0], _mm512_inserti64x4(_mm512_zextsi256_si512(read(first)), read(second), 1));
-      FOVEAL_UNROLL
-      for (int i = 0; i < 2 * kGroups; ++i)
-        words[i] = _mm512_castsi512_ps(_mm512_permutexvar_epi16(_mm512_srli_epi16(codes, 4 * i), kValues[0]));
-    }
+  /// The int4 codes of kGroups of two rows, less 7.5, as bfloat16 with a word for each column.
+  template <int kGroups>
+  FOVEAL_INLINE static void pair_nibbles(const uint8_t* first, const uint8_t* second, Float (&words)[2 * kGroups]) {
+    // Only the low five bits of a word choose its value, and the fifth makes no difference.
+    static constexpr Table<1> kValues([](int byte) {
+      return __builtin_bit_cast(uint32_t, static_cast<float>(byte / 2 % 16) - 7.5f) >> (16 + byte % 2 * 8);
+    });
+    // The low byte of a word is of the first group, and the high one of the second.
+    static constexpr Table<1> kZip([](int byte) { return byte / 4 + byte / 2 % 2 * 32 + byte % 2 * 16; });
+    const auto read = [](const uint8_t* row) {
+      return kGroups == 2 ? load_halves(row) : _mm256_zextsi128_si256(_mm_loadu_epi8(row));
+    };
+    const __m512i codes =
+        _mm512_permutexvar_epi8(kZip[0], _mm512_inserti64x4(_mm512_zextsi256_si512(read(first)), read(second), 1));
+    FOVEAL_UNROLL
+    for (int i = 0; i < 2 * kGroups; ++i)
+      words[i] = _mm512_castsi512_ps(_mm512_permutexvar_epi16(_mm512_srli_epi16(codes, 4 * i), kValues[0]));
   }
 
   FOVEAL_INLINE static __m128 fma_entry(__m128 a, float b, __m128 c) { return _mm_fmadd_ps(a, _mm_set1_ps(b), c); }
@@ -91,13 +105,12 @@ struct Avx512Vnni : Avx512VbmiVector<Avx512Vnni> {
   }
 };
 
-/// See FloatProducts.
-template <int kKeyFormat>
-struct IntegerProducts : IntegerKeys<Avx512Vnni, kKeyFormat> {
+/// See FloatProducts. The values have a format of their own.
+template <class Keys>
+struct IntegerProducts : Keys {
   static void multiply_pv(const StreamedRows<Avx512Vnni>& values, const float* p, int rows, float* pv) {
-    if (values.integers == gpu::kInt8Rows)
-      return IntegerValues<Avx512Vnni, gpu::kInt8Rows>::multiply_pv(values, p, rows, pv);
-    IntegerValues<Avx512Vnni, gpu::kInt4Rows>::multiply_pv(values, p, rows, pv);
+    if (values.integers == gpu::kInt8Rows) return Int8Products<Avx512Vnni>::multiply_pv(values, p, rows, pv);
+    Int4Values<Avx512Vnni>::multiply_pv(values, p, rows, pv);
   }
 };
 
@@ -108,7 +121,7 @@ constexpr AttentionKernel kKernelOf = {.pack_queries = Products::pack_queries,
 
 }  // namespace
 
-constinit const AttentionKernel kAvx512Int8Decode = kKernelOf<IntegerProducts<gpu::kInt8Rows>>;
-constinit const AttentionKernel kAvx512Int4Decode = kKernelOf<IntegerProducts<gpu::kInt4Rows>>;
+constinit const AttentionKernel kAvx512Int8Decode = kKernelOf<IntegerProducts<Int8Products<Avx512Vnni>>>;
+constinit const AttentionKernel kAvx512Int4Decode = kKernelOf<IntegerProducts<Int4Keys<Avx512Vnni>>>;
 
 }  // namespace foveal::cpu

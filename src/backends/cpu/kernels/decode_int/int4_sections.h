@@ -1,4 +1,4 @@
-// How both products of the integer decode kernel walk through a block: 16 keys at a time, a head and a section after
+// How both products walk through a block of an int4 cache: 16 keys at a time, a head and a section after
 // another. problem/integer_rows.h has the format, and simd/avx512_vnni.cpp what these kernels ask of V.
 //
 // These rows are so short that the count of instructions sets the time. With a key in each lane, the scales of 16 keys
@@ -9,34 +9,17 @@
 
 namespace foveal::cpu {
 
-constexpr int kSection = gpu::kSectionGroups * kGroup;
-
-template <class V>
-constexpr int count_sections(int columns) {
-  return (columns + kSection - 1) / kSection;
-}
-
-/// Calls function<kRows>(first row) for tiles of four rows, and one of what is left.
-template <class V, class Function>
-FOVEAL_INLINE void in_row_tiles(int rows, const Function& function) {
-  int row = 0;
-  for (; row + 4 <= rows; row += 4) function.template operator()<4>(row);
-  if (rows - row == 3) function.template operator()<3>(row);
-  if (rows - row == 2) function.template operator()<2>(row);
-  if (rows - row == 1) function.template operator()<1>(row);
-}
-
 /// Prefetches rounds in the order of memory, which is not that of the loads.
 template <class V>
 class RoundPrefetcher {
  public:
   static constexpr int kRounds = V::kLanes / kStreams;
 
-  explicit RoundPrefetcher(const StreamedRows<V>& rows)
+  RoundPrefetcher(const StreamedRows<V>& rows, int row_bytes)
       : round_(rows.ahead < rows.rows + V::kLanes ? rows.rows + V::kLanes : rows.ahead),
         head_stride_(rows.head_stride),
         heads_(rows.heads),
-        row_bytes_(bytes_in_row<V>(rows)) {}
+        row_bytes_(row_bytes) {}
 
   /// Takes one head of one round, if any is due. The products call this now and then, to spread the prefetches out.
   FOVEAL_INLINE void step() {
@@ -61,9 +44,9 @@ class RoundPrefetcher {
 };
 
 /// One section of one head of 16 keys. The last key of a block repeats to make up that number.
-template <class V, int kFormat>
-struct Section {
-  static constexpr bool kInt4 = kFormat == gpu::kInt4Rows;
+template <class V>
+struct Int4Section {
+  static constexpr int kFormat = gpu::kInt4Rows, kTileRows = 4;
 
   const void* const* rows;
   int64_t at;
@@ -71,16 +54,16 @@ struct Section {
 
   /// Calls function(section, prefetcher) for all those of a block.
   template <class Function>
-  FOVEAL_INLINE static void for_each(const StreamedRows<V>& block, const Function& function) {
-    RoundPrefetcher<V> prefetcher(block);
-    const int groups = block.columns / kGroup;
+  FOVEAL_INLINE static void for_each(const StreamedRows<V>& block, int columns, const Function& function) {
+    const int groups = columns / kGroup;
+    RoundPrefetcher<V> prefetcher(block, gpu::row_bytes(kFormat, groups));
+    const void* last[V::kLanes];
     for (int key = 0; key < block.count; key += V::kLanes) {
-      const void* last[V::kLanes];
       const bool whole = key + V::kLanes <= block.count;
       for (int k = 0; !whole && k < V::kLanes; ++k) last[k] = block.rows[min<V>(key + k, block.count - 1)];
       for (int head = 0; head < block.heads; ++head) {
         prefetcher.next_head();
-        Section section{whole ? block.rows + key : last, head * block.head_stride, key, head};
+        Int4Section section{whole ? block.rows + key : last, head * block.head_stride, key, head};
         for (int left = groups; left > 0; left -= gpu::kSectionGroups, ++section.index) {
           section.groups = min<V>(left, gpu::kSectionGroups);
           function(section, prefetcher);
@@ -90,17 +73,24 @@ struct Section {
     }
   }
 
+  /// Calls function<kRows>() with the size of the first tile of that many query rows.
+  template <class Function>
+  FOVEAL_INLINE static void with_rows(int count, const Function& function) {
+    if (count >= kTileRows) return function.template operator()<kTileRows>();
+    if (count == 3) return function.template operator()<3>();
+    count == 2 ? function.template operator()<2>() : function.template operator()<1>();
+  }
+
   FOVEAL_INLINE int code_bytes() const { return groups * gpu::group_code_bytes(kFormat); }
   FOVEAL_INLINE const uint8_t* codes(int k) const { return static_cast<const uint8_t*>(rows[k]) + at; }
 
   /// Reads the last four words of each key into `words`, and returns the first that is a scale word.
   FOVEAL_INLINE const Bits<V>* scale_words(Bits<V> (&words)[4]) const {
-    const int bytes = gpu::section_bytes(kFormat, groups);
-    V::gather_words(rows, at + bytes - 16, words);
-    return words + 4 - (bytes - code_bytes()) / 4;
+    V::gather_words(rows, at + gpu::section_bytes(kFormat, groups) - 16, words);
+    return words + 4 - groups;
   }
 
-  FOVEAL_INLINE static Float<V> scales(Bits<V> words) { return as_float<V>(kInt4 ? words & 0xffff0000U : words); }
+  FOVEAL_INLINE static Float<V> scales(Bits<V> words) { return as_float<V>(words & 0xffff0000U); }
   FOVEAL_INLINE static Float<V> peaks(Bits<V> words) { return as_float<V>(words << 16); }
 
   /// gpu::peak_column. A peak belongs to one column of the unrotated head, so the products take it through a table.

@@ -1,27 +1,25 @@
-// P V for an int8 or int4 cache, as bfloat16 dot products. The codes are exact in bfloat16, and their scales go into
-// the weights. Integer weights would need the range of a whole block's scales before its first value is read.
+// P V for an int4 cache, as bfloat16 dot products. The codes are exact in bfloat16, and their scales go into the
+// weights. Integer weights would need the range of a whole block's scales before its first value is read.
 #pragma once
 
-#include "backends/cpu/kernels/decode_int/sections.h"
+#include "backends/cpu/kernels/decode_int/int4_sections.h"
 
 namespace foveal::cpu {
 
-template <class V, int kFormat>
-class IntegerValues {
+template <class V>
+class Int4Values {
  public:
   /// See FloatProducts. The tables of peaks follow `pv`.
   static void multiply_pv(const StreamedRows<V>& values, const float* p, int rows, float* pv) {
     const int64_t floats = int64_t{values.heads} * rows * values.columns;
-    const int64_t table_floats = kInt4 ? int64_t{values.heads} * count_tiles(rows) * kTileRows * values.columns : 0;
-    clear<V>(pv, floats + table_floats);
-    multiply(values, p, rows, pv, pv + floats);
-    if constexpr (kInt4) add_tables(values, rows, pv + floats, pv);
+    clear<V>(pv, floats + int64_t{values.heads} * count_tiles(rows) * kTileRows * values.columns);
+    with_columns<V>(values.columns, [&]<int kColumns>() { multiply<kColumns>(values, p, rows, pv, pv + floats); });
+    add_tables(values, rows, pv + floats, pv);
   }
 
  private:
-  using Values = Section<V, kFormat>;
-  static constexpr bool kInt4 = Values::kInt4;
-  static constexpr int kChunk = V::kDotColumns, kVectors = kChunk / V::kLanes, kTileRows = 4, kPairs = V::kLanes / 2;
+  using Values = Int4Section<V>;
+  static constexpr int kTileRows = Values::kTileRows, kPairs = V::kLanes / 2;
 
   /// A table has an entry for each unrotated column: the weighted sum of its peaks, for each row of a tile.
   using Entry = typename VectorOf<float, kTileRows>::Type;
@@ -29,29 +27,33 @@ class IntegerValues {
   static constexpr int count_tiles(int rows) { return (rows + kTileRows - 1) / kTileRows; }
 
   /// A row that repeats past the last key has a weight of 0, and holds no infinity.
+  template <int kColumns>
   [[gnu::noinline]] static void multiply(const StreamedRows<V> values, const float* p, int rows, float* pv,
                                          float* tables) {
-    const int64_t p_stride = score_stride<V>(values.count), dim = values.columns;
-    Values::for_each(
-        values, [&](const Values& section, RoundPrefetcher<V>& prefetcher) __attribute__((always_inline)) {
-          Bits<V> last_words[4];
-          const Bits<V>* words = section.scale_words(last_words);
-          in_row_tiles<V>(
-              rows, [&]<int kRows>(int row) __attribute__((always_inline)) {
-                const int64_t first_row = section.head * rows + row, column = section.index * kSection;
-                Float<V> weights[kTileRows] = {};
-                FOVEAL_UNROLL
-                for (int r = 0; r < kRows; ++r) weights[r] = load<V>(p + (first_row + r) * p_stride + section.key);
-                Scaled scaled;
-                scale(weights, words, section.groups, scaled);
-                const int64_t tile = section.head * count_tiles(rows) + row / kTileRows;
-                const Target target{pv + first_row * dim + column, dim, tables + (tile * dim + column) * kTileRows};
-                int group = 0;
-                for (; group + 2 <= section.groups; group += 2)
-                  add_chunk<kRows, 2>(section, group, scaled, target, prefetcher);
-                if (group < section.groups) add_chunk<kRows, 1>(section, group, scaled, target, prefetcher);
-              });
-        });
+    const int64_t p_stride = score_stride<V>(values.count), dim = kColumns != 0 ? kColumns : values.columns;
+    const auto add = [&](const Values& section, RoundPrefetcher<V>& prefetcher) __attribute__((always_inline)) {
+      Bits<V> last_words[gpu::kSectionGroups];
+      const Bits<V>* words = section.scale_words(last_words);
+      for (int row = 0; row < rows; row += kTileRows) {
+        const int64_t first_row = section.head * rows + row, column = section.index * kSection;
+        const int64_t tile = section.head * count_tiles(rows) + row / kTileRows;
+        const Target target{pv + first_row * dim + column, dim, tables + (tile * dim + column) * kTileRows};
+        Float<V> weights[kTileRows];
+        FOVEAL_UNROLL
+        for (int r = 0; r < kTileRows; ++r)
+          weights[r] = load<V>(p + (first_row + (row + r < rows ? r : 0)) * p_stride + section.key);
+        Scaled scaled;
+        scale(weights, words, section.groups, scaled);
+        const auto add_tile = [&]<int kRows>() __attribute__((always_inline)) {
+          int group = 0;
+          for (; group + 2 <= section.groups; group += 2)
+            add_chunk<kRows, 2>(section, group, scaled, target, prefetcher);
+          if (group < section.groups) add_chunk<kRows, 1>(section, group, scaled, target, prefetcher);
+        };
+        Values::with_rows(rows - row, add_tile);
+      }
+    };
+    Values::for_each(values, static_cast<int>(dim), add);
   }
 
   /// What a tile needs of 16 keys, laid out for loading a word or an Entry at a time.
@@ -63,20 +65,16 @@ class IntegerValues {
   };
 
   FOVEAL_INLINE static void scale(Float<V> (&weights)[kTileRows], const Bits<V>* words, int groups, Scaled& scaled) {
-    for (int group = 0; group < (kInt4 ? groups : 1); ++group) {
+    for (int group = 0; group < groups; ++group) {
       const Float<V> scales = Values::scales(words[group]);
       FOVEAL_UNROLL
       for (int r = 0; r < kTileRows; r += 2)
         store<V>(scaled.pairs[group][r], V::round_both(weights[r] * scales, weights[r + 1] * scales));
-      if constexpr (kInt4) {
-        store<V>(scaled.peaks[group], Values::peaks(words[group]));
-        store<V>(scaled.places[group], Values::peak_columns(words[group]) * uint32_t{sizeof(Entry)});
-      }
+      store<V>(scaled.peaks[group], Values::peaks(words[group]));
+      store<V>(scaled.places[group], Values::peak_columns(words[group]) * uint32_t{sizeof(Entry)});
     }
-    if constexpr (kInt4) {
-      V::transpose_within_quarters(weights);
-      __builtin_memcpy(scaled.weights, weights, sizeof weights);
-    }
+    V::transpose_within_quarters(weights);
+    __builtin_memcpy(scaled.weights, weights, sizeof weights);
     asm("" : "+m"(scaled));  // Loads are cheaper than taking the vectors apart.
   }
 
@@ -92,7 +90,7 @@ class IntegerValues {
   template <int kRows, int kGroups>
   FOVEAL_INLINE static void add_chunk(const Values& section, int64_t group, const Scaled& scaled, const Target& target,
                                       RoundPrefetcher<V>& prefetcher) {
-    constexpr int kWidth = kGroups * kGroup / V::kLanes, kGroupBytes = gpu::group_code_bytes(kFormat);
+    constexpr int kWidth = kGroups * kGroup / V::kLanes, kGroupBytes = gpu::group_code_bytes(gpu::kInt4Rows);
     const auto pv_at = [&](int i) {
       return target.pv + i / kWidth * target.stride + group * kGroup + i % kWidth * V::kLanes;
     };
@@ -103,16 +101,15 @@ class IntegerValues {
     FOVEAL_UNROLL
     for (int pair = 0; pair < kPairs; ++pair) {
       if (pair % 4 == 0) prefetcher.step();
-      Float<V> codes[kVectors];
-      V::template pair_codes<kFormat, kGroups>(section.codes(2 * pair) + at, section.codes(2 * pair + 1) + at, codes);
+      Float<V> codes[kWidth];
+      V::template pair_nibbles<kGroups>(section.codes(2 * pair) + at, section.codes(2 * pair + 1) + at, codes);
       FOVEAL_UNROLL
       for (int i = 0; i < kRows * kWidth; ++i) {
-        const float weights = scaled.pairs[kInt4 ? group + i % kWidth / 2 : 0][i / kWidth][pair];
+        const float weights = scaled.pairs[group + i % kWidth / 2][i / kWidth][pair];
         sums[i] = V::dot(V::splat(weights), codes[i % kWidth], sums[i]);
       }
       FOVEAL_UNROLL
-      for (int i = 0; i < (kInt4 ? 2 * kGroups : 0); ++i)
-        add_peak(scaled, group + i % kGroups, 2 * pair + i / kGroups, target.table);
+      for (int i = 0; i < 2 * kGroups; ++i) add_peak(scaled, group + i % kGroups, 2 * pair + i / kGroups, target.table);
     }
     FOVEAL_UNROLL
     for (int i = 0; i < kRows * kWidth; ++i) store<V>(pv_at(i), sums[i]);
