@@ -1,5 +1,6 @@
 // The decode family: a forward kernel for tiles of up to 16 rows, which loads keys and values straight into registers.
 #include <algorithm>
+#include <string>
 #include <utility>
 
 #include "backends/cuda/common/family.h"
@@ -109,6 +110,13 @@ Plan plan_forward(const Request& request) {
     plan.defines.add("PAGED", 1).add("KEY_STEP", run).add("STREAM_K", plan.stream_k_ctas > 0).add("TEAMS", plan.teams);
   }
   add_format_defines(problem, plan.defines);
+  if (problem.has_integer_cache()) {
+    plan.defines.add("KEY_ROW_STRIDE", std::to_string(problem.k.row_stride))
+        .add("VALUE_ROW_STRIDE", std::to_string(problem.v.row_stride))
+        .add("PAGE_SIZE", static_cast<int>(problem.paging->page))
+        .add("KEY_COLUMNS", static_cast<int>(problem.dim))
+        .add("VALUE_COLUMNS", static_cast<int>(problem.dim_v));
+  }
   plan.defines.add("KEY_ORDER", orders.keys)
       .add("VALUE_ORDER", orders.values)
       .add("DIM", dim)

@@ -26,8 +26,8 @@ FV_INLINE u32 masked_xor(u32 word, u32 mask, u32 other) {
 FV_INLINE u32 low_halves(u32 first, u32 second) { return __byte_perm(first, second, 0x5410); }
 FV_INLINE u32 high_halves(u32 first, u32 second) { return __byte_perm(first, second, 0x7632); }
 
-// What a pair's scale words say. Each of its two codes lies at a `column` of its group, and `pair` adds to both a
-// constant that has no bit in common with either.
+// What a pair's scale words say, given their `low` halves and their `high` ones. Each of its two codes lies at a
+// `column` of its group, and `pair` adds to both a constant that has no bit in common with either.
 template <int FORMAT>
 struct PairScales;
 
@@ -35,8 +35,7 @@ template <>
 struct PairScales<kInt8Rows> {
   u32 scales;
 
-  FV_INLINE PairScales(u32 first, u32 second, int /*first_column*/, int /*second_column*/)
-      : scales(high_halves(first, second)) {}
+  FV_INLINE PairScales(u32 /*low*/, u32 high, int /*first_column*/, int /*second_column*/) : scales(high) {}
 
   FV_INLINE u32 pair(u32 codes, int byte, int /*column*/) const {
     // 128 plus the low seven bits, less 128 or, with the sign bit, 256
@@ -53,10 +52,8 @@ struct PairScales<kInt4Rows> {
   u32 scales, peaks;
   u32 flips[5];  // in their sign bits, each bit of the peaks' columns
 
-  FV_INLINE PairScales(u32 first, u32 second, int first_column, int second_column)
-      : scales(high_halves(first, second)),
-        peaks(low_halves(first, second)),
-        flips{peaks << 15, peaks << 14, scales << 15, scales << 14, scales} {
+  FV_INLINE PairScales(u32 low, u32 high, int first_column, int second_column)
+      : scales(high), peaks(low), flips{peaks << 15, peaks << 14, scales << 15, scales << 14, scales} {
 #pragma unroll
     for (int bit = 0; bit < 5; ++bit)
       peaks ^= flips[bit] & ((first_column >> bit & 1) << 15 | u32(second_column >> bit & 1) << 31);
@@ -75,3 +72,9 @@ struct PairScales<kInt4Rows> {
     return fma_pairs(fma_pairs(raised, ONES, 0xc28f * BOTH_HALVES), scales, signed_peaks);
   }
 };
+
+// For pairs within one key's group.
+template <int FORMAT>
+FV_INLINE PairScales<FORMAT> scales_of_word(u32 word, int first_column, int second_column) {
+  return {low_halves(word, word), high_halves(word, word), first_column, second_column};
+}

@@ -107,12 +107,13 @@ struct Warp {
     }
   }
 
-  FV_INLINE void accumulate_PV(const Probabilities& probs) {
+  template <class Operands>
+  FV_INLINE void accumulate_PV(const Probabilities& probs, const Operands& held) {
 #pragma unroll
     for (int k = 0; k < RUN / 4; ++k) {
 #pragma unroll
       for (int n = 0; n < DIM_V / 8; ++n) {
-        const u32 b[2] = {values.pair(n, 4 * k), values.pair(n, 4 * k + 2)};
+        const u32 b[2] = {held.pair(n, 4 * k), held.pair(n, 4 * k + 2)};
         mma(o + 4 * n, probs[k], b);
       }
     }
@@ -128,13 +129,13 @@ struct Warp {
     look_up(block);
     const float key_scale = scale_of(p.paging.k, head);
     Run run;
-    const auto start_block = [&](int next) {
+    const auto find_block = [&](int next) {
       run = finder.take(p, t, head);
       look_up(next - 1);
-      keys.load(p, run);
     };
     load_queries([&] {
-      start_block(block);
+      find_block(block);
+      keys.load(p, run);
       values.load(p, run);
     });
 
@@ -146,14 +147,20 @@ struct Warp {
         Scores s;
         Probabilities probs;
         const int count = run.count;
+        auto&& held = values.take();
+        if (Values::LOADS_EARLY) {
+          find_block(block - 1);
+          values.load(p, run);
+        }
         mma_QKt(s);
-        start_block(block - 1);
+        if (!Values::LOADS_EARLY) find_block(block - 1);
+        keys.load(p, run);
         score(s, block * BLOCK_N + offset, key_scale);
         softmax.step(s, o, p.rate, probs);
         // A weight of 0 would not hide a NaN.
-        if (any_lane(count < RUN)) values.clear_from(count);
-        accumulate_PV(probs);
-        values.load(p, run);
+        if (any_lane(count < RUN)) held.clear_from(count);
+        accumulate_PV(probs, held);
+        if (!Values::LOADS_EARLY) values.load(p, run);
       }
       if (resumed) carry.add_to(softmax, o, p.rate);
       if (block < first) return;

@@ -119,4 +119,9 @@ template <int ORDER>
 struct ValuesIn : ValueRows {};
 template <>
 struct ValuesIn<kByColumn> : ValueColumns {};
-using Values = ValuesIn<VALUE_ORDER>;
+
+// The product reads these values in the registers that they were loaded into, so the next are loaded after it.
+struct Values : ValuesIn<VALUE_ORDER> {
+  static constexpr bool LOADS_EARLY = false;
+  FV_INLINE Values& take() { return *this; }
+};

@@ -59,7 +59,7 @@ struct IntegerCopy {
   FV_INLINE static void widen_piece(u32 at) {
     const int4 stored = load_shared(at);
     const u32 scale = load_word(at + 16), codes[4] = {u32(stored.x), u32(stored.y), u32(stored.z), u32(stored.w)};
-    const PairScales<FORMAT> scales(scale, scale, 0, 1);
+    const auto scales = scales_of_word<FORMAT>(scale, 0, 1);
     // With its middle bytes exchanged, a word gives pairs of neighbouring columns.
     const auto pair = [&](int column) {
       return int(scales.pair(__byte_perm(codes[column / 4 % 4], 0, 0x3120), column / 2 % 2, column));
