@@ -37,7 +37,7 @@ def general(device: str) -> list[Table]:
 
 def wide(device: str) -> list[Table]:
     cases = [_shape("cuda", length, 512, causal) for causal in _BOTH for length in (1024, 4096, 16384)]
-    return [Table("dim 512", [*cases, replace(cases[4], kv_heads=1), replace(cases[4], page=16)], Sdpa())]
+    return [Table("dim 512", [*cases, replace(cases[4], page=16)], Sdpa())]
 
 
 def vit(device: str) -> list[Table]:

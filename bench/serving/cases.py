@@ -86,6 +86,7 @@ def _on_gpu() -> Iterator[Case]:
     yield from (Case(label, work, floor, _record(name)) for label, work, floor, name in _RECORDED)
     yield _against_unshared("nothing shared 8x1024", Work([1024] * 8, share_prefixes=True))
     yield _against_unshared("nothing shared 64x4096", replace(_DECODE, share_prefixes=True))
+    yield _against_unshared("nothing shared 64x1024 q2", Work([1024] * 64, 2, share_prefixes=True))
     yield _against_unshared("shared uneven groups", _GROUPS)
     yield _against_unshared("shared uneven nested", _NESTED)
     yield _against_unshared("shared uneven groups q4", replace(_GROUPS, queries=4))

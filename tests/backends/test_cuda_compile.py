@@ -265,9 +265,14 @@ def test_the_loops_are_tight_with_shared_prefixes(architecture, variant, tmp_pat
         assert_no_spills(sass.main_loop(cubin, tmp_path))
 
 
-@pytest.mark.parametrize("cache", [("float8_e4m3", 16, True), ("int4", 16, False)], ids=str)
-def test_the_kernels_for_gathered_prompts_compile(cache, tmp_path):
-    variant = {"dim": 128, "causal": 1, "cache": cache}
+@pytest.mark.parametrize(
+    "variant",
+    cases(
+        {"dim": 128, "cache": ("int4", 16, False)},
+        {"dim": 80, "dim_v": 48, "cache": ("float8_e4m3", 16, True), "functions": "documents"},
+    ),
+)
+def test_the_kernels_for_gathered_prompts_compile(variant, tmp_path):
     (gather, _), (attention, cubin) = _cuda_compiler.gather(*arguments(90, variant, ""))
     assert_clean(gather + attention)
     assert "0 bytes spill stores" in gather

@@ -157,6 +157,8 @@ void bind(nb::module_& module) {
     const runtime::Limits limits = make_limits(device);
     AttentionProblem problem = make_problem(fields);
     add_paging(problem, nb::cast<nb::tuple>(fields["cache"]));
+    const auto functions = make_functions(fields, problem, /*backward=*/false);
+    if (functions) problem.variant = &*functions;
     const auto plan = cuda::plan_gather(problem, cuda::plan_attention(problem, limits, {family}), limits, {family});
     if (!plan) throw std::invalid_argument("the problem gathers nothing");
     return nb::make_tuple(

@@ -40,7 +40,8 @@ std::optional<Shape> fit(const AttentionProblem& problem, const runtime::Limits&
   if (operands > operand_limit) return std::nullopt;
   Shape shape{groups, block, operands + dim / 4 <= operand_limit};
 
-  constexpr size_t kPanelRow = 128, kMessages = 1024, kMostStages = 4;
+  constexpr size_t kPanelRow = 128, kMostStages = 4;
+  const size_t messages = problem.paging ? 2048 : 1024;
   const size_t q_row = ceil_div(dim, 64) * kPanelRow, v_row = ceil_div(dim_v, 64) * kPanelRow;
   const size_t stage = block * (q_row + v_row);
   const bool staged = stages_output(problem);
@@ -50,7 +51,7 @@ std::optional<Shape> fit(const AttentionProblem& problem, const runtime::Limits&
   for (shape.q_stages = shape.q_in_registers ? 1 : 2; shape.q_stages >= 1; --shape.q_stages) {
     for (const int slots : {groups, 1}) {
       shape.o_slots = staged ? slots : 0;
-      const size_t fixed = 64 * (q_row * shape.q_stages * groups + v_row * shape.o_slots) + kMessages;
+      const size_t fixed = 64 * (q_row * shape.q_stages * groups + v_row * shape.o_slots) + messages;
       if (fixed + least_stages * stage > limits.group_memory) continue;
       shape.stages = static_cast<int>(std::min(kMostStages, (limits.group_memory - fixed) / stage));
       shape.shared_bytes = fixed + shape.stages * stage;

@@ -25,7 +25,7 @@ struct IntegerColumns {
     const char* row = address_of<STORED_BITS>(array, page, slot, head);
     const u32 group = column / kGroupColumns, within = column % kGroupColumns;
     const u32 scale = load_bits<kFloat32>(row + scale_at(FORMAT, columns / kGroupColumns, group));
-    const PairScales<FORMAT> scales(scale, scale, within, within + 1);
+    const auto scales = scales_of_word<FORMAT>(scale, within, within + 1);
     const char* from = row + codes_at(FORMAT, group) + within % group_code_bytes(FORMAT);
     // With its middle bytes exchanged, a word gives pairs of neighbouring columns.
     const auto codes = [&](int byte) {

@@ -81,7 +81,7 @@ struct PanelRow {
 };
 
 struct Shared {
-  static constexpr int MESSAGE_BYTES = 1024;
+  static constexpr int MESSAGE_BYTES = PAGED ? 2048 : 1024;  // A job may carry a cache's scales.
   static constexpr int BYTES = Q_BUFFERS * Q_BYTES + O_SLOTS * O_BYTES + STAGES * STAGE_BYTES + MESSAGE_BYTES;
   static_assert(BYTES == SHARED_BYTES &&
                     Q_BUFFERS * (Job::BYTES + 16) + GROUPS * 48 + STAGES * 24 + 48 <= MESSAGE_BYTES,
