@@ -87,9 +87,10 @@ _README: list[Recorded | Fastest] = [
     Recorded("H100, a window, softcap, ALiBi or documents, both passes", "FlexAttention", "h100", f"{_FLEX}.*, burst"),
     Recorded("H100, masks as functions, both passes", "FlexAttention", "h100", f"{_FUNCTIONS}(, backward)?", _MASKS),
     Recorded("H100, a learned relative bias, forward", "FlexAttention", "h100", _FUNCTIONS, _BIAS),
-    _serving("H100, paged decode", "FlashInfer, FlashAttention 3", r"^(decode|wide|speculative) \d"),
+    _serving("H100, paged decode", "FlashInfer, FlashAttention 3", r"^(decode|wide|speculative) \d(?!.*int)"),
     _serving("H100, MLA decode", "FlashInfer, FlashAttention 3, FlashMLA", r"^mla \d"),
     _serving("H100, decode with a shared prefix", "FlashInfer's cascade", r"^shared \d"),
+    _serving("H100, prefill from an fp8 cache", "FlashInfer", "^prefill.* fp8"),
     _serving("H100, a prefill among decodes", "FlashAttention 3", r"^mixed \d"),
     Recorded("General family on an H100, forward", "torch SDPA with FlashAttention 2", "h100", "general, burst"),
     Recorded("General family on an H100, backward", "The same", "h100", "general backward, burst"),
@@ -111,8 +112,8 @@ _FASTEST: list[Recorded | Fastest] = [
     Fastest("Forward, heads of 64 to 256", "forward"),
     Fastest("Backward", "backward"),
     Fastest("Forward, with the peer in fp8", "forward against fp8"),
-    _serving("Paged decode", "FlashInfer, FlashAttention 3", r"^(decode|wide) \d"),
-    _serving("Speculative decode, 4 or 8 queries", "FlashAttention 3", r"^speculative \d"),
+    _serving("Paged decode", "FlashInfer, FlashAttention 3", r"^(decode|wide) \d(?!.*int)"),
+    _serving("Speculative decode, 4 or 8 queries", "FlashAttention 3", r"^speculative \d(?!.*int)"),
     _serving("MLA decode, 16 heads", "FlashInfer", r"^mla \d.* 16 heads"),
     _serving("MLA decode, 128 heads", "FlashAttention 3, FlashMLA", r"^mla \d.* 128 heads"),
     _serving("Decode with a shared prefix", "FlashInfer's cascade", r"^shared \d"),
@@ -140,6 +141,16 @@ _H100 = [
     Recorded("The host's time for a call", "SDPA, flash", "h100", "overhead of a call, host time"),
     Recorded("A 1B Llama, training on 8,192 tokens", "SDPA", "h100", _LLAMA, "training"),
     Recorded("The same, decoding 16 sequences of 8,192", "SDPA", "h100", _LLAMA, "decoding"),
+]
+
+_INTEGERS = [
+    _serving(f"{work} from {name}", "foveal, bfloat16 cache", f"^{label}.* {name}$")
+    for work, label in (
+        ("Decode, heads of 64 and 128,", "decode"),
+        ("Speculative decode", "speculative"),
+        ("Prefill", "prefill"),
+    )
+    for name in ("int8", "int4")
 ]
 
 _PATCHED = [
@@ -196,6 +207,7 @@ TABLES: dict[str, tuple[Sequence[str], Sequence[Recorded | Fastest]]] = {
     "readme": (_BRIEF, _README),
     "vllm": (("Work", "foveal", "Peer", "Ratio"), _VLLM),
     "fastest": (_BRIEF, _FASTEST),
+    "integers": (_BRIEF, _INTEGERS),
     "h100": (_FULL, _H100),
     "patched": (("Work", "foveal", "Ratio"), _PATCHED),
     "peaked": (_FULL, _PEAKED),
