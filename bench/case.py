@@ -20,7 +20,7 @@ class Case:
     queries: int | None = None  # by default, `length`
     kv_heads: int | None = None  # by default, `heads`
     spread: float = 1  # the standard deviation of the scaled scores
-    precision: Literal["full", "half"] = "full"
+    precision: Literal["full", "half", "8bit"] = "full"
     softcap: float | None = None
     window: tuple[int | None, int | None] | None = None
     alibi: bool = False
@@ -59,7 +59,7 @@ class Case:
             f"queries={self.queries}": self.queries,
             f"kv_heads={self.kv_heads}": self.kv_heads,
             f"spread={self.spread:g}": self.spread != 1,
-            "half": self.precision == "half",
+            self.precision: self.precision != "full",
             "softcap": self.softcap,
             "window=" + ",".join(map(str, self.window or ())): self.window,
             "alibi": self.alibi,

@@ -61,6 +61,30 @@ def cpu(device: str) -> list[Table]:
     ]
 
 
+def cpu_8bit(device: str) -> list[Table]:
+    def cases(*lengths: int) -> list[Case]:
+        shapes = [_shape("cpu", length, dim, causal) for dim in (64, 128) for causal in _BOTH for length in lengths]
+        return [replace(shape, precision="8bit") for shape in shapes]
+
+    default, long = Variant("default", precision="full"), cases(2048, 8192)
+    usual = long[4]
+    others = [replace(usual, window=(width, 0)) for width in (256, 1024)]
+    others += [replace(usual, queries=count) for count in (1, 128, 512)]
+    others += [
+        replace(usual, dim=32),
+        replace(usual, dim=256),
+        replace(usual, kv_heads=1),
+        replace(usual, mask="blocks"),
+    ]
+    others += [replace(usual, causal=True, page=16)]
+    in_float32 = [replace(case, dtype=torch.float32) for case in cases(197, 512, 2048)]
+    return [
+        Table('cpu bfloat16 with precision="8bit"', long, default, lowest_floor=1.3),
+        Table('cpu precision="8bit" on other shapes', cases(197, 512, 1024) + others, default, lowest_floor=0.98),
+        Table('cpu float32 with precision="8bit"', in_float32, default, lowest_floor=0.98),
+    ]
+
+
 def _onnx_runtime(problem: Problem) -> Contender:
     try:
         from bench.onnx_runtime import fastest
@@ -251,5 +275,5 @@ def regression(device: str) -> list[Table]:
 _FORWARD = hopper, general, wide, vit, float32, cpu, onnx, ragged, peaked, options, flex, decode, paged, overhead
 _BACKWARD = hopper_backward, deterministic, general_backward, cpu_backward, between
 SUITES: dict[str, Callable[[str], list[Table]]] = {
-    suite.__name__.replace("_", "-"): suite for suite in (*_FORWARD, *_BACKWARD)
+    suite.__name__.replace("_", "-"): suite for suite in (*_FORWARD, cpu_8bit, *_BACKWARD)
 }

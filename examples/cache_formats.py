@@ -1,8 +1,9 @@
-"""Shows what each integer cache saves, and what it costs a pretrained language model in perplexity."""
+"""Shows what each integer cache saves, and what it and precision="8bit" cost a pretrained model in perplexity."""
 
 import argparse
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -16,6 +17,7 @@ from demo import ARCHITECTURES, LANGUAGE_MODEL, find_weights
 from foveal import _core
 
 FORMATS: list[Any] = ["int8", ("int8", "int4"), "int4"]
+ROWS = ["unquantised", 'precision="8bit"', *FORMATS]
 CHUNK = 512  # tokens in a step, which bounds the memory of the logits
 
 
@@ -40,15 +42,25 @@ def load(arguments: argparse.Namespace) -> tuple[Any, Tensor]:
     return model.to(arguments.device).eval(), passages.to(arguments.device)
 
 
+@contextlib.contextmanager
+def in_8_bits(model: Any) -> Iterator[None]:
+    """The patch passes the option on to any model that calls torch's attention."""
+    model.set_attn_implementation("sdpa")
+    with foveal.patch(precision="8bit"):
+        yield
+    model.set_attn_implementation("foveal")
+
+
 @torch.no_grad()
 def read(model: Any, passage: Tensor) -> tuple[Tensor, list[Any]]:
-    """For an ordinary cache and each format: the summed loss and KL divergence from the first, and the filled cache."""
-    caches = [transformers.DynamicCache(config=model.config)]
+    """For each of ROWS: the summed loss and KL divergence from the first, and the filled cache."""
+    caches = [transformers.DynamicCache(config=model.config) for _ in range(2)]
     caches += [foveal.transformers.IntegerCache(model.config, each) for each in FORMATS]
     sums = torch.zeros(len(caches), 2, dtype=torch.float64)
     for inputs, targets in zip(passage[:-1].split(CHUNK), passage[1:].split(CHUNK), strict=True):
         for row, cache in enumerate(caches):
-            log_p = model(inputs[None], past_key_values=cache).logits[0].log_softmax(1)
+            with in_8_bits(model) if row == 1 else contextlib.nullcontext():
+                log_p = model(inputs[None], past_key_values=cache).logits[0].log_softmax(1)
             if row == 0:
                 exact = log_p
             sums[row, 0] += torch.nn.functional.nll_loss(log_p, targets, reduction="sum").item()
@@ -80,14 +92,14 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     foveal.transformers.register()
     model, passages = load(arguments)
-    means = torch.zeros(1 + len(FORMATS), 2, dtype=torch.float64)
+    means = torch.zeros(len(ROWS), 2, dtype=torch.float64)
     for passage in passages:
         sums, caches = read(model, passage)
         means += sums / passages[:, 1:].numel()
 
     sizes = [bytes_per_token(cache) for cache in caches]
-    print(f"{'cache':18} bytes a token  bits an element  perplexity   change  KL divergence")
-    for name, size, (loss, divergence) in zip(["unquantised", *FORMATS], sizes, means.tolist(), strict=True):
+    print(f"{'option':18} bytes a token  bits an element  perplexity   change  KL divergence")
+    for name, size, (loss, divergence) in zip(ROWS, sizes, means.tolist(), strict=True):
         accuracy = f"{math.exp(loss):11.3f} {math.expm1(loss - means[0, 0]):+8.2%} {divergence:14.4f}"
         print(f"{name!s:18} {size:13} {16 * size / sizes[0]:16.2f} {accuracy}")
     print(f"foveal's last kernel was {_core.last_kernel()}.")

@@ -18,8 +18,9 @@ namespace foveal {
 /// Whether the last query sits on the last key, or the first on the first.
 enum class Align : uint8_t { bottom_right, top_left };
 
-/// `half` lets float32 inputs be rounded to float16 for the matrix units.
-enum class Precision : uint8_t { full, half };
+/// `half` lets float32 inputs be rounded to float16 for the matrix units. `eight_bit` lets the forward pass multiply in
+/// 8 bits where that is faster. It is for inference, and the backward pass refuses it.
+enum class Precision : uint8_t { full, half, eight_bit };
 
 /// A query on key p sees keys p - left to p + right. A side left empty has no bound.
 struct Window {

@@ -15,7 +15,7 @@ inline void read_common(Arguments& arguments, CommonOptions& options) {
   options.softcap = arguments.real("softcap");
   options.alibi_slopes = arguments.optional_tensor("alibi_slopes");
   options.sinks = arguments.optional_tensor("sinks");
-  options.precision = static_cast<Precision>(arguments.choice("precision", {"full", "half"}));
+  options.precision = static_cast<Precision>(arguments.choice("precision", {"full", "half", "8bit"}));
   options.deterministic = arguments.flag("deterministic");
   read_functions(arguments, options);
 }

@@ -57,6 +57,11 @@ struct Setting {
   bool measures_storage;
 };
 
+/// foveal.patch() has checked the name.
+Precision precision_named(std::string_view name) {
+  return name == "half" ? Precision::half : name == "8bit" ? Precision::eight_bit : Precision::full;
+}
+
 std::optional<TensorView> read(nb::handle tensor, const Setting& setting) {
   static const nb::handle requires_grad = interned("requires_grad");
   if (setting.gradients_on && nb::getattr(tensor, requires_grad).ptr() == Py_True) return std::nullopt;
@@ -80,12 +85,12 @@ nb::object small_sdpa(nb::handle adapter, nb::handle query, nb::handle key, nb::
                       std::string_view precision, bool gradients_on, bool measures_storage) {
   const bool has_scale = PyFloat_CheckExact(scale.ptr()) != 0 && std::isfinite(nb::cast<float>(scale));
   if (!is_zero(dropout_p) || !(has_scale || scale.is_none()) || !nb::isinstance<nb::bool_>(is_causal) ||
-      !nb::isinstance<nb::bool_>(enable_gqa) || (precision != "full" && precision != "half")) {
+      !nb::isinstance<nb::bool_>(enable_gqa)) {
     return nb::none();
   }
   const std::optional<bool> contiguous = usual_layout(query, key, value, mask, enable_gqa.ptr() == Py_True);
   if (!contiguous) return nb::none();
-  const Setting setting = {precision == "half" ? Precision::half : Precision::full, gradients_on, measures_storage};
+  const Setting setting = {precision_named(precision), gradients_on, measures_storage};
   const auto q = read(query, setting), k = read(key, setting), v = read(value, setting);
   if (!q || !k || !v || q->dtype == DType::boolean || !is_small(*q) || !is_small(*k)) return nb::none();
   if (k->dtype != q->dtype || v->dtype != q->dtype || k->device != q->device || v->device != q->device)

@@ -31,7 +31,7 @@ void attend(std::string_view operation, const TensorView& q, const TensorView& k
   const Route route(operation, problem.device, context);
   if (route.on_cpu()) check_indices(operation, problem);
   if (problem.has_indices()) problem.fault_tag = route.fault_tag();
-  if (!is_empty(outputs.out)) route.run(problem, cpu::attention, cuda::attention, metal::attention);
+  if (!is_empty(outputs.out)) route.attend(problem);
   route.finish();
 }
 

@@ -60,6 +60,8 @@ class BackwardCall {
 
   template <class... Options>
   void take_options(const CommonOptions& common, const Options&... options) {
+    check_.require(common.precision != Precision::eight_bit,
+                   "precision must be full or half, since 8 bits are for inference, but is eight_bit");
     call_.take_options(options...);
     problem_.deterministic = common.deterministic;
     std::vector<variant::WantedGradient> wanted;

@@ -125,7 +125,7 @@ void paged_attention(const TensorView& q, const TensorView& key_cache, const Ten
     check_indices(kOperation, p);
   }
   p.fault_tag = route.fault_tag();
-  if (!is_empty(outputs.out)) route.run(p, cpu::attention, cuda::attention, metal::attention);
+  if (!is_empty(outputs.out)) route.attend(p);
   route.finish();
 }
 

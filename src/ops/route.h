@@ -5,6 +5,7 @@
 #include "backends/cuda/backend.h"
 #include "backends/gpu_common/fault_log.h"
 #include "backends/metal/backend.h"
+#include "base/log.h"
 #include "ops/checks.h"
 #include "problem/overlap.h"
 
@@ -49,6 +50,13 @@ class Route {
     } else {
       on_cuda(problem, context_);
     }
+  }
+
+  void attend(const AttentionProblem& problem) const {
+    if (problem.precision == Precision::eight_bit && !on_cpu_ && !checks_only_) {
+      log("passed over 8 bits: only the CPU multiplies in them");
+    }
+    run(problem, cpu::attention, cuda::attention, metal::attention);
   }
 
   /// Writes zeros to a floating view of up to four axes.

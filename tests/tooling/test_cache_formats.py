@@ -20,10 +20,11 @@ def example(monkeypatch):
 def test_fewer_bits_cost_more(example, capsys):
     example("--tokens", "40")
     *lines, kernel = capsys.readouterr().out.splitlines()
-    rows = [line[18:].split() for line in lines[-4:]]
-    assert [row[1] for row in rows] == ["16.00", "8.50", "6.75", "5.00"]
-    exact, int8, pair, int4 = (float(row[-1]) for row in rows)
+    rows = [line[18:].split() for line in lines[-5:]]
+    assert [row[1] for row in rows] == ["16.00", "16.00", "8.50", "6.75", "5.00"]
+    exact, eight_bit, int8, pair, int4 = (float(row[-1]) for row in rows)
     assert exact == 0 < int8 < pair < int4
+    assert eight_bit < int4
     assert "paged" in kernel
 
 

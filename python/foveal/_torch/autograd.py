@@ -30,6 +30,15 @@ def refuse_tangents(operation: Operation, call: Call) -> None:
             raise NotImplementedError(f"{operation.name}: foveal has no forward mode, but {name} has a tangent")
 
 
+def check_precision(operation: str, precision: object, name: str) -> None:
+    """For a call whose argument of that name requires a gradient."""
+    if isinstance(precision, str) and precision == "8bit":
+        raise ValueError(
+            f'{operation}: precision="8bit" is for inference, but {name} requires a gradient; '
+            "leave it out or call under torch.no_grad()"
+        )
+
+
 def check_differentiable(operation: Operation, call: Call, wanted: Sequence[str]) -> None:
     """`wanted` names the arguments that require a gradient."""
     if operation.takes_out and call.get("out") is not None:
@@ -38,6 +47,7 @@ def check_differentiable(operation: Operation, call: Call, wanted: Sequence[str]
             "leave it out or call under torch.no_grad()"
         )
     for name in wanted:
+        check_precision(operation.name, call.get("precision"), name)
         if operation.gradient is not None and name not in operation.gradient.inputs:
             *others, last = operation.gradient.inputs
             raise ValueError(

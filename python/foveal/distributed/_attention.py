@@ -146,6 +146,9 @@ def attention(
         ):
             if adapter.requires_gradient(option):
                 raise ValueError(f"{OPERATION}: {name} requires a gradient, but only q, k, v and sinks get one")
+        for name, tensor in ("q", q), ("k", k), ("v", v), ("sinks", sinks):
+            if adapter.requires_gradient(tensor):
+                autograd.check_precision(OPERATION, precision, name)
         causal, deterministic = flag(OPERATION, "causal", causal), flag(OPERATION, "deterministic", deterministic)
         scale, softcap = real(OPERATION, "scale", scale), real(OPERATION, "softcap", softcap)
         sides = (None, None) if window is None else pair(OPERATION, "window", window)

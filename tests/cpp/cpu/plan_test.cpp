@@ -129,6 +129,7 @@ TEST(CpuFamilies, TheLogSaysWhyEachEarlierOneWasPassedOver) {
   testing::internal::CaptureStderr();
   foveal::attention(x, x, x, {arrays.make(DType::float32, {1, 16, 1, 4})}, {});
   EXPECT_EQ(testing::internal::GetCapturedStderr(),
+            "foveal: passed over cpu prefill_8bit: precision is not 8bit\n"
             "foveal: passed over cpu decode_int: the call has no int8 or int4 cache\n"
             "foveal: passed over cpu decode_bf16: the call has no paged cache\n"
             "foveal: passed over cpu decode: a KV head has enough query rows to fill a vector\n"

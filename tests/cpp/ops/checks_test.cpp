@@ -167,6 +167,11 @@ class BackwardChecks : public Checks {
   std::vector<TensorView> grad_outs_{out_, floats({2, 3, 4, 8})}, grad_lses_{lse_, floats({2, 4, 3})};
 };
 
+TEST_F(BackwardChecks, EightBitsAreForInference) {
+  options_.precision = Precision::eight_bit;
+  EXPECT_THAT(backward(), refuses("precision must be full or half, since 8 bits are for inference"));
+}
+
 TEST_F(BackwardChecks, WhatTheForwardSaved) {
   forward_.saved = floats({2, 3, 4, kSavedPerRow});
   EXPECT_THAT(backward(), refuses("attention_backward: saved must be [batch, heads, seq_q, kSavedPerRow] = "

@@ -78,6 +78,18 @@ def test_an_exception_removes_the_patch():
     assert report.served == 0
 
 
+def test_8_bits_are_passed_on_and_a_call_that_needs_a_gradient_goes_to_torch():
+    for q in torch.randn(1, 1, 300, 64), torch.randn(1, 8, 1500, 64):  # The first takes the shortcut.
+        expected = foveal.attention(*[q.transpose(1, 2)] * 3, precision="8bit").transpose(1, 2)
+        with foveal.patch(precision="8bit") as report:
+            assert_identical(sdpa(q, q, q), expected)
+        assert report.served == 1
+    (q,) = leaves(SHAPE)
+    with foveal.patch(precision="8bit"), pytest.warns(UserWarning, match='precision="8bit" is for inference'):
+        out = sdpa(q, q, q)
+    assert_identical(out, sdpa(q, q, q))
+
+
 def test_a_wrong_precision_is_refused():
     with pytest.raises(ValueError, match=r"patch: precision must be one of .*, but is 'fast'"):
         foveal.patch(precision="fast")

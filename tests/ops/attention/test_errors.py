@@ -34,7 +34,7 @@ COMMON = [
     ({"causal": zeros(3, 5)}, "causal must be True or False, but is"),
     ({"deterministic": None}, "deterministic must be True or False, but is None"),
     ({"align": "left"}, "align must be 'bottom_right' or 'top_left', but is 'left'"),
-    ({"precision": 16}, "precision must be 'full' or 'half', but is 16"),
+    ({"precision": 16}, "precision must be 'full', 'half' or '8bit', but is 16"),
     ({"scale": "1"}, "scale must be a number, but is '1'"),
     ({"scale": nan}, "scale must be finite in float32, but is nan"),
     ({"scale": 1e39}, "scale must be finite in float32, but is 1e+39"),

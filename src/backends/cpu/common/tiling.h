@@ -56,7 +56,7 @@ struct SequencePlan {
 
   bool gathered() const { return !lists.keys.empty(); }
   bool listed() const { return gathered() || shared != nullptr; }
-  Workload workload() const { return {rows, gathered()}; }
+  Workload workload() const { return {rows, gathered(), this}; }
   const KeyList& key_list(int64_t kv_head) const { return lists.keys[lists.keys.size() > 1 ? kv_head : 0]; }
 
   QueryRows rows_at(const AttentionProblem& problem, int64_t kv_head, int64_t first_row, int count) const {

@@ -15,6 +15,7 @@
 namespace foveal::cpu {
 
 struct Mainloop;
+struct SequencePlan;
 
 /// What a family asks of the plans of both passes.
 struct FamilyPlan {
@@ -27,13 +28,16 @@ struct FamilyPlan {
   double speed = 1;           ///< Roughly, its scores a second over those of float32 FMA
   /// Floats for each row, if its packed query or its part of DecodeHeads::pv takes more than a padded row
   int64_t scratch_columns = 0;
+  /// How many times as long its key blocks take to pack. The forward's query tiles grow to make up for it.
+  int packing_cost = 1;
   bool needs_amx = false;  ///< Whether it must run under an AmxConfig
 };
 
 /// What the choice of a family needs to know about a sequence.
 struct Workload {
-  int64_t rows;           ///< For each KV head
-  bool gathered = false;  ///< Whether it has key lists
+  int64_t rows;                        ///< For each KV head
+  bool gathered = false;               ///< Whether it has key lists
+  const SequencePlan* plan = nullptr;  ///< For what it sees. Null while its lists are being made.
 };
 
 struct Family {

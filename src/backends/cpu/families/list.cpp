@@ -8,12 +8,12 @@
 
 namespace foveal::cpu {
 
-extern const Family kIntDecodeFamily, kBf16DecodeFamily, kDecodeFamily, kGatheredFamily, kAmxPrefillFamily,
-    kBf16PrefillFamily, kPrefillFamily;
+extern const Family k8BitPrefillFamily, kIntDecodeFamily, kBf16DecodeFamily, kDecodeFamily, kGatheredFamily,
+    kAmxPrefillFamily, kBf16PrefillFamily, kPrefillFamily;
 
 std::span<const Family* const> families() {
-  static constexpr std::array kList = {&kIntDecodeFamily,  &kBf16DecodeFamily,  &kDecodeFamily, &kGatheredFamily,
-                                       &kAmxPrefillFamily, &kBf16PrefillFamily, &kPrefillFamily};
+  static constexpr std::array kList = {&k8BitPrefillFamily, &kIntDecodeFamily,  &kBf16DecodeFamily,  &kDecodeFamily,
+                                       &kGatheredFamily,    &kAmxPrefillFamily, &kBf16PrefillFamily, &kPrefillFamily};
   return kList;
 }
 

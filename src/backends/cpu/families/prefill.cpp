@@ -38,7 +38,8 @@ void prefetch_next_work(Mainloop& loop) {
 }
 
 /// Each panel of the query tile against one key block.
-void attend_block(Mainloop& loop, const KvBlock& block) {
+void attend_block(Mainloop& loop, KvBlock block) {
+  block.calibration = loop.calibration;
   const AttentionKernel& kernel = loop.kernel();
   int64_t keys = 0, mask_rows = 0;
   Step* end = loop.steps;

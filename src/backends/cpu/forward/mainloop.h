@@ -26,6 +26,7 @@ struct Mainloop {
   WorkTile work{};
   std::span<QueryPanel> panels;  ///< By KV head and then by row
   bool prefetched_next_work = false;
+  const Calibration* calibration = nullptr;  ///< See KvBlock.
 
   float *scores = nullptr, *bias = nullptr;                  ///< See Step.
   int64_t *query_offsets = nullptr, *out_offsets = nullptr;  ///< Each for the rows of a work tile

@@ -124,7 +124,7 @@ void balance(ForwardPlan& plan) {
   }
   const auto time = [&] {
     const double waves = static_cast<double>(ceil_div(plan.work_tiles, plan.threads)) + kStraggler;
-    return waves * (rows / static_cast<double>(plan.work_tiles) + kKeyLoadCost);
+    return waves * (rows / static_cast<double>(plan.work_tiles) + kKeyLoadCost * plan.packing_cost);
   };
   const int panel = plan.panel_rows();
   int best = plan.tiles.queries;
@@ -168,7 +168,7 @@ void order_by_visible_scores(ForwardPlan& plan) {
 
 ForwardPlan plan_forward(const AttentionProblem& problem, const Isa& isa, int threads, std::optional<Tiles> forced,
                          const BlockLists& lists) {
-  ForwardPlan plan{.problem = problem, .lanes = isa.kernels->lanes};
+  ForwardPlan plan{.problem = problem, .isa = isa, .lanes = isa.kernels->lanes};
   if (forced) check_tiles(*forced, plan.lanes);
   const Tiles tiles = forced.value_or(preferred_tiles(problem));
   plan.prefixes = find_shared_prefixes(problem, lists);
@@ -179,6 +179,7 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Isa& isa, int th
     added.block_keys = choose_block_keys(added, tiles, forced.has_value());
     plan.tiles.keys = std::max(plan.tiles.keys, added.block_keys);
     plan.scratch_columns = std::max(plan.scratch_columns, added.family_plan.scratch_columns);
+    plan.packing_cost = std::max(plan.packing_cost, added.family_plan.packing_cost);
     plan.cost += cost(added) * static_cast<double>(problem.kv_heads);
   };
   std::vector<int64_t> shared_keys(plan.prefixes.empty() ? 0 : sequence_count(problem));
@@ -204,7 +205,7 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Isa& isa, int th
   choose_splits(plan);
   place_partials(plan);
   group_heads(plan);
-  tile_queries(plan, tiles.queries);
+  tile_queries(plan, forced || plan.packing_cost == 1 ? tiles.queries : 2 * tiles.queries);
   if (!forced) balance(plan);
   plan.grain = choose_grain(plan);
   if (!lists.of(0).blocks.empty()) order_by_visible_scores(plan);

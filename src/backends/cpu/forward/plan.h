@@ -51,6 +51,7 @@ struct WorkTile {
 
 struct ForwardPlan {
   const AttentionProblem& problem;
+  const Isa& isa;
   int lanes;
   int threads = 1;
   Tiles tiles{};    ///< The most rows in a query tile, and the most keys in a block
@@ -60,6 +61,7 @@ struct ForwardPlan {
   int64_t partials = 0;         ///< Rows of partial results of split-KV
   int64_t max_panels = 0;       ///< In one work tile
   int64_t scratch_columns = 0;  ///< The most that a family asks for
+  int packing_cost = 1;         ///< The highest of any family
   bool has_chunks = false;      ///< Whether any work tile has more than one
   std::vector<SharedPrefix> prefixes;
   std::vector<ForwardSequence>

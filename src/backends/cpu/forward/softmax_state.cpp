@@ -24,9 +24,11 @@ Range range_of(DType dtype) {
 }  // namespace
 
 void scale_and_clamp(float* acc, int64_t columns, float factor, DType output) {
-  const auto most = static_cast<float>(range_of(output).largest);
+  const float most = largest_output(output);
   std::transform(acc, acc + columns, acc, [=](float x) { return std::clamp(x * factor, -most, most); });
 }
+
+float largest_output(DType dtype) { return static_cast<float>(range_of(dtype).largest); }
 
 void Combiner::allocate(Arena& arena, int64_t rows) {
   arena.take(max_, rows);

@@ -25,6 +25,9 @@ inline float shrink_for(float sum) {
 /// Multiplies a row of P V by `factor`, and brings what exceeds the largest value of the output's dtype back to that.
 void scale_and_clamp(float* acc, int64_t columns, float factor, DType output);
 
+/// The largest output that the division by the row sum leaves finite.
+float largest_output(DType dtype);
+
 /// Combines the states of chunks, of splits or of merge_attention's parts. It adds in double precision, so that the
 /// error does not grow with their number.
 class Combiner {

@@ -42,8 +42,11 @@ void add_native(std::vector<Isa>& isas) {
                     {"amx", &kAvx512Kernels, nullptr, &kAmxPrefill, nullptr, int8, int4});
       }
     }
+    for (Isa& isa : isas) isa.prefill_8bit = __builtin_cpu_supports("avx512vnni") ? &kAvx512VnniPrefill : nullptr;
   }
-  isas.push_back({"avx2", &kAvx2Kernels});
+  constexpr unsigned kAvxVnniBit = 1U << 4;
+  const bool avx_vnni = (Cpuid(7, 1).eax & kAvxVnniBit) != 0;
+  isas.push_back({.name = "avx2", .kernels = &kAvx2Kernels, .prefill_8bit = avx_vnni ? &kAvxVnniPrefill : nullptr});
 }
 #elif defined(FOVEAL_CPU_NEON)
 void add_native(std::vector<Isa>& isas) { isas.push_back({"neon", &kNeonKernels}); }

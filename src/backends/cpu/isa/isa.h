@@ -4,7 +4,7 @@
 #include <span>
 #include <string_view>
 
-#include "backends/cpu/kernels/interface.h"
+#include "backends/cpu/kernels/prefill_8bit/interface.h"
 
 namespace foveal::cpu {
 
@@ -14,6 +14,7 @@ struct Isa {
   /// Kernels that only some sets have; else null.
   const AttentionKernel *prefill_bf16 = nullptr, *prefill_amx = nullptr, *decode_bf16 = nullptr;
   const AttentionKernel *decode_int8 = nullptr, *decode_int4 = nullptr;  ///< By the format of the keys
+  const EightBitKernel* prefill_8bit = nullptr;
 };
 
 /// What this processor can run, the default first.

@@ -80,6 +80,8 @@ struct alignas(64) Panel {
   bool listed;       ///< Whether the rows have the order of a list, so that the functions need their indices one by one
 };
 
+struct Calibration;
+
 /// A block of consecutive keys of one head, with their values.
 struct KvBlock {
   Rows keys, values;
@@ -88,6 +90,7 @@ struct KvBlock {
   /// A sequence's blocks lie on a fixed grid. A work tile that starts within one skips this many of its keys, which is
   /// an even number in the forward pass.
   int skipped;
+  const Calibration* calibration;  ///< Only for the 8-bit kernel
 };
 
 /// Rows that are still to be prefetched; at least one.

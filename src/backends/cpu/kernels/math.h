@@ -7,13 +7,14 @@ namespace foveal::cpu {
 
 constexpr float kLog2E = 1.44269504f;
 
-/// Replaces each x <= 0 by 2^x, with a relative error below 3e-7. It gives 0 for -inf and NaN for NaN. The vectors go
-/// through each operation together, because the dependency chain is too long for the processor to overlap them by
-/// itself.
-template <class V, int kCount>
+/// Minimax fits of 2^x from -1/2 to 1/2 that are exact at 0, with relative errors below 3e-7 and 2e-3.
+constexpr float kExp2[] = {0.00132647424f, 0.00967151765f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.0f};
+constexpr float kRoughExp2[] = {0.239864f, 0.702942f, 1.0f};
+
+/// Replaces each x <= 0 by 2^x. It gives 0 for -inf and NaN for NaN. The vectors go through each operation together,
+/// because the dependency chain is too long for the processor to overlap them by itself.
+template <class V, const auto& kTerms = kExp2, int kCount>
 FOVEAL_INLINE void exp2(Float<V> (&x)[kCount]) {
-  // A minimax fit from -1/2 to 1/2 that is exact at 0.
-  constexpr float kTerms[] = {0.00132647424f, 0.00967151765f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.0f};
   // Adding this rounds to an integer and leaves it, with the exponent's bias, in the low bits.
   constexpr float kRounder = 0x1.8p23f + 127;
   constexpr bool kNative = requires { V::fraction(x[0]); };
@@ -32,7 +33,7 @@ FOVEAL_INLINE void exp2(Float<V> (&x)[kCount]) {
     y[i] = V::splat(kTerms[0]);
   }
   FOVEAL_UNROLL
-  for (int term = 1; term < 6; ++term) {
+  for (unsigned term = 1; term < sizeof kTerms / sizeof(float); ++term) {
     FOVEAL_UNROLL
     for (int i = 0; i < kCount; ++i) y[i] = V::fma(y[i], x[i], V::splat(kTerms[term]));
   }

@@ -56,6 +56,8 @@ class RegisterTile {
     }
   }
 
+  FOVEAL_INLINE Float<V> sum(int index, int vector) const { return sums_[index][vector]; }
+
   /// Stores the tile at `index` of the target.
   FOVEAL_INLINE void store_to(PanelTile<V> target, int index) const {
     FOVEAL_UNROLL

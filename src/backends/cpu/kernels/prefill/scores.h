@@ -93,6 +93,14 @@ class VectorScores {
     for (int key = count_; key % kUnroll != 0; ++key) s_.set(key, V::splat(-kInfinity));
   }
 
+  FOVEAL_INLINE Float<V> row_max(Float<V> max) const {
+    for (int key = 0; key < count_; key += kUnroll) {
+      const Float<V> first_two = V::max(s_.get(key), s_.get(key + 1));
+      max = V::max(max, V::max(first_two, V::max(s_.get(key + 2), s_.get(key + 3))));
+    }
+    return max;
+  }
+
   /// How far the key after this one lies from it.
   FOVEAL_INLINE static uint32_t gap_after(const Step& step, int key) {
     const int32_t* keys = step.listed.keys;

@@ -22,18 +22,10 @@ class PrefillSoftmax : VectorScores<V> {
   using Base = VectorScores<V>;
   using Base::count_, Base::first_key_, Base::kUnroll, Base::panel_, Base::params_, Base::row_, Base::s_;
 
-  FOVEAL_INLINE Float<V> row_max(Float<V> max) const {
-    for (int key = 0; key < count_; key += kUnroll) {
-      const Float<V> first_two = V::max(s_.get(key), s_.get(key + 1));
-      max = V::max(max, V::max(first_two, V::max(s_.get(key + 2), s_.get(key + 3))));
-    }
-    return max;
-  }
-
   template <bool kDropsOrShrinks>
   FOVEAL_INLINE Float<V> update(const Step& step) const {
     const float to_log2 = params_.exp_scale * kLog2E, shrink = params_.shrink;
-    const Float<V> old_max = load<V>(panel_.row_max + row_), new_max = row_max(old_max);
+    const Float<V> old_max = load<V>(panel_.row_max + row_), new_max = this->row_max(old_max);
     const auto exp = SoftmaxExp<V>::with_max(new_max);
     auto dropout = DropoutMask<V>::across_rows(step, row_, first_key_);
     Float<V> sum{};

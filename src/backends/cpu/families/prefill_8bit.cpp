@@ -1,0 +1,93 @@
+// The family of precision="8bit": the prefill families' main loop, between a calibration and its undoing. Its kernel is
+// in kernels/prefill_8bit.
+#include <algorithm>
+
+#include "backends/cpu/families/family.h"
+#include "backends/cpu/forward/calibration.h"
+#include "backends/cpu/forward/softmax_state.h"
+
+namespace foveal::cpu {
+
+extern const Family kPrefillFamily;
+
+namespace {
+
+constexpr int64_t kMinColumns = 32;
+/// More than a sequence may have that shares a prefix, so that its batch cannot change its family.
+constexpr int64_t kMinRows = 128;
+
+/// The share of the time that the 8-bit products save which goes into rounding their operands. It is judged from a few
+/// query tiles of the first KV head. Neither the threads nor other sequences have a say, since it decides the result.
+double rounding_share(const AttentionProblem& problem, const Isa& isa, const SequencePlan& plan) {
+  constexpr int64_t kTileRows = 1024, kTiles = 4, kRowsOfTile = 4;
+  // Against bfloat16 dot products, a rounded key and value are repaid by this many scores, and a query by that many.
+  constexpr double kKeyCost = 180, kQueryCost = 180;
+  const Partition tiles = Partition::at_most(plan.rows, kTileRows, 1);
+  double cost = 0, scores = 0;
+  for (int64_t index = 0, sampled = std::min(tiles.parts, kTiles); index < sampled; ++index) {
+    const int64_t tile = (2 * index + 1) * tiles.parts / (2 * sampled), first = tiles.start(tile),
+                  rows = tiles.size(tile);
+    const auto [keys, blocks] = plan.reach_of(problem, 0, {first, first + rows});
+    for (int64_t key = keys.begin; key < keys.end; key += kBlockSide) {
+      cost += kKeyCost * static_cast<double>(blocks.trim({key, std::min(key + kBlockSide, keys.end)}).size());
+    }
+    cost += kQueryCost * static_cast<double>(rows);
+    for (int64_t part = 0; part < kRowsOfTile; ++part) {
+      const int64_t row = first + (2 * part + 1) * rows / (2 * kRowsOfTile);
+      const Reach reach = plan.reach_of(problem, 0, {row, row + 1});
+      if (reach.keys.empty()) continue;
+      scores += static_cast<double>(reach.keys.size() * rows) / kRowsOfTile * reach.blocks.density(reach.keys);
+    }
+  }
+  // The products save less in small heads, and more against float32 FMA.
+  const double saving = isa.prefill_bf16 != nullptr && problem.dtype == DType::bfloat16 ? 1 : 2.5;
+  return cost / (scores * saving * (problem.dim + problem.dim_v < 128 ? 0.6 : 1));
+}
+
+const char* why_not(const AttentionProblem& problem, const Isa& isa, const Workload& work) {
+  if (problem.precision != Precision::eight_bit) return "precision is not 8bit";
+  if (isa.prefill_8bit == nullptr) return "the instruction set has no dot products of bytes";
+  if (isa.prefill_amx != nullptr && problem.dtype == DType::bfloat16) return "AMX is faster in bfloat16";
+  if (problem.paging && problem.k.dtype != problem.dtype) return "the cache is rounded already";
+  if (problem.dropout) return "the call has dropout";
+  if (problem.mask && is_floating(problem.mask.dtype)) return "the mask is a floating one";
+  if (work.gathered) return "lists of keys are faster";
+  if (work.plan == nullptr) return "what the rows see is not known";
+  if (work.plan->shared != nullptr) return "the rows are those of several sequences, which share a prefix";
+  if (std::min(problem.dim, problem.dim_v) < kMinColumns) return "the heads are too small to gain";
+  if (work.rows < kMinRows) return "a KV head has too few query rows to repay rounding its keys";
+  if (!(rounding_share(problem, isa, *work.plan) < 1)) return "too few scores are visible to repay the rounding";
+  return nullptr;
+}
+
+void launch(Mainloop& loop, int64_t begin, int64_t end) {
+  const AttentionProblem& problem = loop.problem;
+  const EightBitKernel& kernel = *loop.plan.isa.prefill_8bit;
+  Calibration calibration;
+  calibrate(loop, calibration);
+  for (const QueryPanel& each : loop.panels) {
+    int64_t offsets[kMaxPanelRows];
+    const Rows queries = each.rows(problem, *loop.work.plan).in(problem.q, problem.dim, offsets);
+    kernel.quantize_queries(queries, loop.params.query_scale, calibration, each.panel.queries);
+  }
+  loop.calibration = &calibration;
+  kPrefillFamily.launch(loop, begin, end);
+  loop.calibration = nullptr;
+  const float largest = largest_output(problem.out.dtype) * loop.params.shrink;
+  for (const QueryPanel& each : loop.panels) {
+    kernel.restore_acc(each.panel, static_cast<int>(problem.dim_v), calibration, largest);
+  }
+}
+
+}  // namespace
+
+extern constinit const Family k8BitPrefillFamily = {
+    .name = "prefill_8bit",
+    .why_not = why_not,
+    .plan =
+        [](const AttentionProblem& /*problem*/, const Isa& isa) {
+          return FamilyPlan{.kernel = &isa.prefill_8bit->attention, .block_keys = 128, .packing_cost = 8};
+        },
+    .launch = launch};
+
+}  // namespace foveal::cpu

@@ -1,0 +1,148 @@
+// The statistics of a sample of q, k and v, and the calibration that follows from them.
+#include "backends/cpu/forward/calibration.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+namespace foveal::cpu {
+namespace {
+
+constexpr int kSampleSize = 32;
+
+using Channels = std::array<float, kMaxHeadColumns>;
+
+/// A well-mixed function of a small number.
+uint32_t scramble(int64_t index) {
+  const uint32_t x = static_cast<uint32_t>(index) * 0x9e3779b9U;
+  return (x ^ x >> 15) * 0x85ebca6bU;
+}
+
+/// One token from each of kSampleSize equal stretches, at uneven places in case the data has a period. The first token,
+/// which is often a sink, is always taken.
+int64_t sampled(Range tokens, int index) {
+  return tokens.begin + (index * tokens.size() + (scramble(index) >> 8) % tokens.size()) / kSampleSize;
+}
+
+/// Tokens as padded rows. The statistics pass over those that are zero or not finite, and no outlier can sway them.
+class Sample {
+ public:
+  explicit Sample(int64_t columns)
+      : columns_(columns), stride_(padded_columns(columns)), tokens_(kSampleSize * stride_) {}
+
+  void add(const Kernels& kernels, const Rows& token) { kernels.read_rows(token, row(count_++)); }
+
+  /// Takes the mean of the ordinary tokens from all, and adds it to `centre`.
+  void centre(float* centre) {
+    const float limit = measure();
+    const auto is_ordinary = [&](float size) { return size > 0 && size <= limit; };
+    const auto ordinary = static_cast<float>(std::count_if(sizes_.begin(), sizes_.begin() + count_, is_ordinary));
+    Channels mean{};
+    for (int token = 0; token < count_; ++token) {
+      if (!is_ordinary(sizes_[token])) continue;
+      const float *x = row(token), share = 1 / ordinary;
+      for (int64_t c = 0; c < stride_; ++c) mean[c] += x[c] * share;
+    }
+    for (int token = 0; token < count_; ++token) {
+      if (sizes_[token] > 0) std::transform(row(token), row(token + 1), mean.begin(), row(token), std::minus());
+    }
+    std::transform(centre, centre + stride_, mean.begin(), centre, std::plus());
+  }
+
+  /// Each channel's mean square over that of all channels. None is under kFloor, since unsampled tokens may use it.
+  Channels relative_power() {
+    constexpr float kFloor = 1.0f / 256;
+    const float limit = measure();
+    Channels power{};
+    for (int token = 0; token < count_; ++token) {
+      if (sizes_[token] == 0) continue;
+      const float *x = row(token), factor = 1 / std::max(limit, sizes_[token]);
+      for (int64_t c = 0; c < stride_; ++c) power[c] += (x[c] * factor) * (x[c] * factor);
+    }
+    const float mean = std::accumulate(power.begin(), power.begin() + columns_, 0.0f) / static_cast<float>(columns_);
+    for (int64_t c = 0; c < stride_; ++c) power[c] = mean > 0 ? power[c] / mean + kFloor : 1;
+    return power;
+  }
+
+ private:
+  float* row(int token) { return tokens_.data() + token * stride_; }
+
+  /// Finds each token's largest magnitude, or 0 if it is of no use. Returns the size beyond which one is an outlier.
+  float measure() {
+    constexpr float kOutlier = 4, kSmallest = 0x1p-100f, kLargest = 0x1p120f;
+    std::array<float, kSampleSize> useful{};
+    int count = 0;
+    for (int token = 0; token < count_; ++token) {
+      int32_t bits = 0;
+      for (const float x : std::span(row(token), stride_)) bits = std::max(bits, std::bit_cast<int32_t>(x) & INT32_MAX);
+      const auto size = std::bit_cast<float>(bits);
+      sizes_[token] = size > kSmallest && size < kLargest ? size : 0;
+      if (sizes_[token] > 0) useful[count++] = size;
+    }
+    std::nth_element(useful.begin(), useful.begin() + count / 4, useful.begin() + count);
+    return kOutlier * useful[count / 4];
+  }
+
+  int64_t columns_, stride_;
+  std::vector<float> tokens_;
+  std::array<float, kSampleSize> sizes_{};
+  int count_ = 0;
+};
+
+/// Only among the keys that the block lists leave visible, since the others may hold anything.
+void sample_keys(Mainloop& loop, Sample& keys, Sample& values) {
+  const SequencePlan& plan = *loop.work.plan;
+  const QueryBlocks blocks = plan.reach_of(loop.problem, loop.work.kv_head, {0, plan.rows}).blocks;
+  const Range range = blocks.trim({plan.first_key, plan.end_key});
+  for (int index = 0; index < kSampleSize && !range.empty(); ++index) {
+    const int64_t key = sampled(range, index);
+    if (blocks.trim({key, key + 1}).empty()) continue;
+    const KvBlock token = loop.blocks.readable(loop.kernels, loop.blocks.at(plan, loop.work.kv_head, key, key + 1));
+    keys.add(loop.kernels, token.keys);
+    values.add(loop.kernels, token.values);
+  }
+}
+
+void sample_queries(const Mainloop& loop, Sample& queries) {
+  const AttentionProblem& problem = loop.problem;
+  const SequencePlan& plan = *loop.work.plan;
+  for (int index = 0; index < kSampleSize; ++index) {
+    int64_t offset = 0;
+    const QueryRows row = plan.rows_at(problem, loop.work.kv_head, sampled({0, plan.rows}, index), 1);
+    queries.add(loop.kernels, row.in(problem.q, problem.dim, &offset));
+  }
+}
+
+}  // namespace
+
+void calibrate(Mainloop& loop, Calibration& calibration) {
+  const int64_t dim = loop.problem.dim, dim_v = loop.problem.dim_v;
+  Sample queries(dim), keys(dim), values(dim_v);
+  sample_queries(loop, queries);
+  sample_keys(loop, keys, values);
+
+  // Twice, because a large mean hides the outliers from the first.
+  std::fill_n(calibration.key_centre, padded_columns(dim), 0.0f);
+  keys.centre(calibration.key_centre);
+  keys.centre(calibration.key_centre);
+
+  const Channels query_power = queries.relative_power(), key_power = keys.relative_power();
+  for (int64_t c = 0; c < padded_columns(dim); ++c) {
+    // The signs keep a token whose channels are alike from being mixed into a single loud one.
+    const float factor = std::sqrt(std::sqrt(key_power[c] / query_power[c]));
+    calibration.query_factors[c] = scramble(c) >> 31 == 0 ? factor : -factor;
+    calibration.key_factors[c] = 1 / calibration.query_factors[c];
+  }
+
+  const Channels value_power = values.relative_power();
+  Channels sorted = value_power;
+  std::nth_element(sorted.begin(), sorted.begin() + dim_v / 2, sorted.begin() + dim_v);
+  for (int64_t c = 0; c < padded_columns(dim_v); ++c) {
+    calibration.value_factors[c] = std::sqrt(std::min(1.0f, sorted[dim_v / 2] / value_power[c]));
+  }
+}
+
+}  // namespace foveal::cpu

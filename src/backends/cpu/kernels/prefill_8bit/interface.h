@@ -1,0 +1,28 @@
+// What the 8-bit prefill kernel adds to kernels/interface.h. It too holds only plain data.
+#pragma once
+
+#include "backends/cpu/kernels/interface.h"
+
+namespace foveal::cpu {
+
+/// How one KV head of one sequence is prepared for rounding, as padded rows. Any calibration leaves the exact result
+/// as it is, and a good one makes the rounding errors small.
+struct alignas(64) Calibration {
+  float key_centre[kMaxHeadColumns];  ///< Taken from every key. Its product with a query is added back in float32.
+  /// Each channel's two factors have a product of 1. They even out the sizes of q and k, and flip some signs.
+  float key_factors[kMaxHeadColumns], query_factors[kMaxHeadColumns];
+  float value_factors[kMaxHeadColumns];  ///< At most 1. They turn down loud channels, and the output turns them up.
+};
+
+struct EightBitKernel {
+  /// Its pack_queries does nothing, its pack_block needs KvBlock::calibration, and it has no part in the backward pass.
+  AttentionKernel attention;
+  /// Takes the place of pack_queries.
+  void (*quantize_queries)(const Rows& queries, float scale, const Calibration& calibration, float* packed);
+  /// Undoes the value factors in a panel's accumulator. Rounding may take no output beyond `largest`.
+  void (*restore_acc)(const Panel& panel, int columns, const Calibration& calibration, float largest);
+};
+
+extern const EightBitKernel kAvx512VnniPrefill, kAvxVnniPrefill;
+
+}  // namespace foveal::cpu
