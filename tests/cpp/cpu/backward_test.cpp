@@ -84,6 +84,14 @@ TEST(CpuBackwardPlan, ManyHeadsStayWhole) {
       492);
 }
 
+TEST(CpuBackwardPlan, SparseHeadsAreDividedOnlyIfThreadsWouldIdle) {
+  const BackwardProblem windows = Shape{4096, 4096, 8, 8, 100, 100}.problem(),
+                        dense = Shape{4096, 4096, 8, 8}.problem();
+  EXPECT_EQ(plan_for(windows, 4).work_tiles.size(), 8U);
+  EXPECT_GT(plan_for(windows, 5).work_tiles.size(), 8U);
+  EXPECT_GT(plan_for(dense, 4).work_tiles.size(), 8U);
+}
+
 TEST(CpuBackwardPlan, AMaskWithoutRowsNeedsOneRowOfAccumulator) {
   BackwardProblem problem = Shape{100000, 100000, 2, 2}.problem();
   float element = 0;

@@ -39,6 +39,14 @@ def test_each_broadcast(backend, shape, dtype):
     check_attention(backend, *backend.qkv(dtype, seq_q=1100, seq_k=2048), mask=patchwork(backend, *shape))
 
 
+def test_gradients_of_keys_that_later_queries_return_to(cpu, monkeypatch):
+    """The CPU stores dK and dV as soon as no query tile is left that sees their keys."""
+    monkeypatch.setenv("FOVEAL_TILES", "48x32")
+    query, key = torch.arange(700)[:, None], torch.arange(700)
+    mask = ((query - key).abs() < 40) & (key // 64 != 7) | (query // 50 == 9) & (key // 20 == 10)
+    check_gradients(cpu, *cpu.qkv(torch.float32, seq_q=700, seq_k=700, heads=4, kv_heads=4, dim=16), mask=mask)
+
+
 @with_dtypes("dim", [64, 128, 256], gpu=[torch.bfloat16])
 def test_with_other_ways_to_hide_keys(gpu, dim, dtype):
     inputs, mask = gpu.qkv(dtype, seq_q=1500, seq_k=1600, dim=dim), patchwork(gpu, 1500, 1600)

@@ -2,6 +2,8 @@
 #include "backends/cpu/backward/plan.h"
 
 #include <algorithm>
+#include <functional>
+#include <queue>
 #include <utility>
 
 #include "backends/cpu/common/addressing.h"
@@ -147,6 +149,28 @@ void add_work_tiles(BackwardPlan& plan, const BackwardWorkTile& head, Grid grid)
   }
 }
 
+/// Whether a window or a mask hides most of a head's scores. Dividing such a head is dear, since each cell packs and
+/// reduces all its rows and keys for the few scores that they have there.
+bool is_sparse(const BackwardWorkTile& head) {
+  return 4 * head.cost < static_cast<float>(head.end_row) * static_cast<float>(head.end_key - head.first_key);
+}
+
+/// Whether the threads would finish at about the same time if no head were divided.
+bool whole_heads_balance(const BackwardPlan& plan, const std::vector<BackwardWorkTile>& sequences, double cost) {
+  constexpr double kTolerance = 1.05;
+  std::priority_queue<double, std::vector<double>, std::greater<>> ends({}, std::vector<double>(plan.threads));
+  for (BackwardWorkTile head : sequences) {
+    for (; head.kv_head < plan.problem.kv_heads; ++head.kv_head) {
+      const double end =
+          ends.top() + (head.plan->lists.blocks.size() > 1 ? estimate_cost(plan.problem, head) : head.cost);
+      if (end > kTolerance * cost / plan.threads) return false;
+      ends.pop();
+      ends.push(end);
+    }
+  }
+  return true;
+}
+
 /// A head stays whole if the heads after it can keep the other threads busy meanwhile. So only about as many are
 /// divided as there are threads, which bounds the reductions' workspace.
 void tile_heads(BackwardPlan& plan, const std::vector<BackwardWorkTile>& sequences, double cost) {
@@ -163,6 +187,8 @@ void tile_heads(BackwardPlan& plan, const std::vector<BackwardWorkTile>& sequenc
 
   const Ticket captured = plan.accumulates_captured() ? add_reduction(plan, 1, 0) : Ticket{};
 
+  const bool balanced =
+      plan.threads > 1 && std::ranges::any_of(sequences, is_sparse) && whole_heads_balance(plan, sequences, cost);
   plan.work_tiles.reserve(sequences.size() * problem.kv_heads);
   for (BackwardWorkTile head : sequences) {
     head.captured_ticket = captured;
@@ -174,7 +200,8 @@ void tile_heads(BackwardPlan& plan, const std::vector<BackwardWorkTile>& sequenc
       if (head.plan->lists.blocks.size() > 1) head.cost = estimate_cost(problem, head);
       cost -= head.cost;
       constexpr double kRounding = 1.001;
-      const double allowed = plan.threads > 1 ? std::max(kRounding * cost / (plan.threads - 1), smallest) : head.cost;
+      const bool whole = plan.threads == 1 || (balanced && is_sparse(head));
+      const double allowed = whole ? head.cost : std::max(kRounding * cost / (plan.threads - 1), smallest);
       add_work_tiles(plan, head, choose_grid(plan, head, allowed));
     }
   }
@@ -213,6 +240,7 @@ void number_tickets(BackwardPlan& plan) {
 void measure_scratch(BackwardPlan& plan) {
   for (const BackwardWorkTile& work : plan.work_tiles) {
     plan.max_rows = std::max(plan.max_rows, std::min<int64_t>(work.end_row - work.first_row, plan.tiles.queries));
+    plan.max_query_tiles = std::max(plan.max_query_tiles, plan.query_tiles(work).parts);
     const int64_t keys = plan.streams_dkv(work) ? work.plan->block_keys : work.end_key - work.first_key;
     plan.max_dkv_keys = std::max(plan.max_dkv_keys, keys);
     plan.max_mask_floats = std::max(plan.max_mask_floats, plan.mask_rows(work) * BackwardPlan::mask_stride(work));

@@ -55,6 +55,7 @@ struct BackwardPlan {
   Tiles tiles{};                     ///< The most rows in a query tile, and the most keys in a block
   int64_t grain = 1;                 ///< How many work tiles a thread takes at a time
   int64_t max_rows = 0;              ///< In one query tile
+  int64_t max_query_tiles = 0;       ///< In one work tile
   int64_t max_dkv_keys = 0;          ///< Keys whose accumulators of dK and dV one work tile holds at once
   int64_t max_mask_floats = 0;       ///< In one work tile's accumulator of the mask's gradient
   int64_t counters = 0, floats = 0;  ///< For all the reductions

@@ -37,6 +37,7 @@ void BackwardWorker::allocate(Arena& arena) {
   grad_k_rows_.allocate(arena, std::min<int64_t>(plan_.tiles.keys, problem_.seq_k));
   grad_v_rows_.allocate(arena, std::min<int64_t>(plan_.tiles.keys, problem_.seq_k));
   arena.take(prefetch_offsets_, kPrefetchedTensors * plan_.max_rows);
+  arena.take(final_ends_, plan_.max_query_tiles);
   arena.take(key_columns_, plan_.tiles.keys * dim);
   arena.take(scores_, kGroupPanels * panel_floats_);
   arena.take(grad_scores_, kGroupPanels * panel_floats_);
@@ -70,10 +71,23 @@ BackwardWorker::Extent BackwardWorker::extent_of(const BackwardWorkTile& work, i
           .blocks = blocks};
 }
 
+/// Under a window or a mask, the query tiles leave keys behind as they go. dK and dV of those are stored at once, while
+/// they are in cache.
+void BackwardWorker::find_final_ends() {
+  const BackwardWorkTile& work = *work_;
+  int64_t end = work.dkv_ticket.alone() ? work.end_key : work.first_key;
+  for (int64_t tile = plan_.query_tiles(work).parts - 1; tile >= 0; --tile) {
+    final_ends_[tile] = end;
+    if (tile == 0 || end == work.first_key) continue;
+    if (const Extent extent = extent_of(work, tile); extent.first_key < extent.end_key)
+      end = std::min(end, extent.first_key);
+  }
+}
+
 void BackwardWorker::run(const BackwardWorkTile& work) {
   work_ = &work;
-  dkv_first_key_ = stored_end_ = work.first_key;
-  if (!plan_.streams_dkv(work)) clear_dkv(work.end_key - work.first_key);
+  dkv_first_key_ = cleared_end_ = stored_end_ = work.first_key;
+  find_final_ends();
   std::fill_n(grad_mask_, plan_.mask_rows(work) * BackwardPlan::mask_stride(work), 0.0f);
 
   for (int64_t tile = 0; tile < plan_.query_tiles(work).parts; ++tile) {
@@ -92,8 +106,6 @@ void BackwardWorker::run_query_tile(int64_t tile) {
   const BackwardWorkTile& work = *work_;
   const BackwardSequence& plan = *work.plan;
   const Extent extent = extent_of(work, tile);
-  // Then each block's dK and dV are stored at once, while they are in cache.
-  const bool completes_dkv = extent.last && work.dkv_ticket.alone();
   queries_.load(work, extent.first_row, extent.rows);
   prefetch_.clear();
 
@@ -107,6 +119,7 @@ void BackwardWorker::run_query_tile(int64_t tile) {
     const bool near_end = extent.end_key - block.first_key <= kBlocksAhead * plan.block_keys;
     if (near_end && plan.family_plan.compute_bound && !std::exchange(prefetched_after, true)) prefetch_after(tile);
     PrefetchRows* const level = prefetch_.level();
+    const bool completes_dkv = block.first_key < final_ends_[tile];
     if (completes_dkv) {
       prefetch_.push(grad_v_rows_.at(plan.sequence, work.kv_head, block.first_key, block.keys.count));
       prefetch_.push(grad_k_rows_.at(plan.sequence, work.kv_head, block.first_key, block.keys.count));
@@ -115,12 +128,12 @@ void BackwardWorker::run_query_tile(int64_t tile) {
     prefetch_.push(next.keys);
     if (plan_.streams_dkv(work)) {
       skip_to(block.first_key);
-      dkv_first_key_ = block.first_key;
-      clear_dkv(block.keys.count);
+      dkv_first_key_ = cleared_end_ = block.first_key;
     }
+    clear_dkv(end);
     run_block(block);
     prefetch_.drop_to(level);
-    if (completes_dkv) store_dkv(end);
+    if (completes_dkv) store_dkv(std::min(end, final_ends_[tile]));
     block = next;
   }
 }
@@ -168,7 +181,7 @@ void BackwardWorker::run_block(const KvBlock& block) {
   kernel.pack_keys(block.keys, block.packed_keys);
   if (!gathered) kernels_.pack_column_tiles(block.keys, key_columns_);
   kernel.pack_keys(block.values, block.packed_values);
-  constexpr int kMinInterval = 40;  // Memory cannot keep up with faster prefetching, and the products would stall.
+  constexpr int kMinInterval = 20;  // Memory cannot keep up with faster prefetching, and the products would stall.
   prefetch_.spread_over(keys * (3 * problem_.dim + 2 * problem_.dim_v) / kernel.work_per_iteration, 0, kMinInterval);
   std::for_each(groups_, end, gathered ? kernels_.backward_gathered : kernels_.backward);
 }
@@ -213,7 +226,9 @@ int BackwardWorker::bind(const PanelGroup& rows, const KvBlock& block, BackwardG
 void BackwardWorker::skip_to(int64_t key) { epilogue_.clear_keys(*work_, std::exchange(stored_end_, key), key); }
 
 void BackwardWorker::store_dkv(int64_t end) {
-  if (stored_end_ < end) epilogue_.store_dkv(*work_, stored_end_, end, dkv_at(stored_end_ - dkv_first_key_));
+  if (stored_end_ >= end) return;
+  clear_dkv(end);
+  epilogue_.store_dkv(*work_, stored_end_, end, dkv_at(stored_end_ - dkv_first_key_));
   stored_end_ = end;
 }
 
@@ -221,10 +236,13 @@ KvAccumulators BackwardWorker::dkv_at(int64_t index) const {
   return {dkv_.grad_k + index * padded_columns(problem_.dim), dkv_.grad_v + index * padded_columns(problem_.dim_v)};
 }
 
-void BackwardWorker::clear_dkv(int64_t keys) const {
-  const KvAccumulators end = dkv_at(keys);
-  std::fill(dkv_.grad_k, end.grad_k, 0.0f);
-  std::fill(dkv_.grad_v, end.grad_v, 0.0f);
+/// The accumulators are cleared just before their first use, which then finds them in cache.
+void BackwardWorker::clear_dkv(int64_t end) {
+  if (cleared_end_ >= end) return;
+  const KvAccumulators first = dkv_at(cleared_end_ - dkv_first_key_), last = dkv_at(end - dkv_first_key_);
+  std::fill(first.grad_k, last.grad_k, 0.0f);
+  std::fill(first.grad_v, last.grad_v, 0.0f);
+  cleared_end_ = end;
 }
 
 }  // namespace foveal::cpu

@@ -31,6 +31,7 @@ class BackwardWorker {
 
   void allocate(Arena& arena);
   Extent extent_of(const BackwardWorkTile& work, int64_t tile) const;
+  void find_final_ends();
   void run(const BackwardWorkTile& work);
   void run_query_tile(int64_t tile);
   void prefetch_after(int64_t tile);
@@ -39,7 +40,7 @@ class BackwardWorker {
   void skip_to(int64_t key);
   void store_dkv(int64_t end);
   KvAccumulators dkv_at(int64_t index) const;
-  void clear_dkv(int64_t keys) const;
+  void clear_dkv(int64_t end);
 
   const BackwardProblem& problem_;
   const BackwardPlan& plan_;
@@ -52,7 +53,10 @@ class BackwardWorker {
 
   const BackwardWorkTile* work_ = nullptr;
   int64_t dkv_first_key_ = 0;  // The key at the start of dkv_
-  int64_t stored_end_ = 0;     // The work tile's keys before this one have gone to the epilogue.
+  int64_t cleared_end_ = 0;    // The accumulators of the keys before this one have been cleared.
+  int64_t* final_ends_ =
+      nullptr;              // For each query tile: nothing after it adds to dK or dV of the keys before this one.
+  int64_t stored_end_ = 0;  // The work tile's keys before this one have gone to the epilogue.
 
   float *key_columns_ = nullptr, *scores_ = nullptr, *grad_scores_ = nullptr, *bias_ = nullptr, *staging_ = nullptr;
   float* grad_mask_ = nullptr;

@@ -68,14 +68,13 @@ void attend_block(Mainloop& loop, const KvBlock& first, const KvBlock& next) {
   const int kv_heads = loop.work.kv_heads;
   // Scratch holds one head's copy of a block and one head's mask, so with either the heads go one by one.
   const bool in_place = blocks.in_place();
-  DecodeHeads heads = {
-      .count = in_place && !problem.mask ? kv_heads : 1,
-      .page = problem.paging ? static_cast<int>(std::min<int64_t>(problem.paging->page, kMaxDecodeKeys)) : 0,
-      .values_in_keys = blocks.values_in_keys(),
-      .key_stride = problem.k.head_stride,
-      .value_stride = problem.v.head_stride,
-      .pv = loop.pv,
-      .key_indices = loop.key_indices};
+  DecodeHeads heads = {.count = in_place && !problem.mask ? kv_heads : 1,
+                       .interleave = problem.paging.has_value(),
+                       .values_in_keys = blocks.values_in_keys(),
+                       .key_stride = problem.k.head_stride,
+                       .value_stride = problem.v.head_stride,
+                       .pv = loop.pv,
+                       .key_indices = loop.key_indices};
   for (int head = 0; head < kv_heads; head += heads.count) {
     for (int i = 0; i < heads.count; ++i) heads.panels[i] = &loop.panels[head + i].panel;
     const KvBlock after =

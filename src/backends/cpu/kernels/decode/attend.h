@@ -46,7 +46,7 @@ struct Decode {
   /// Says which key each score belongs to, for masking by position and for the presets.
   FOVEAL_INLINE static void list_key_indices(const DecodeHeads& heads, int first_key, const VisibleKeys& visible) {
     const auto index = [first_key](int key) { return first_key + key; };
-    list_in_rounds<V>(visible.count, heads.page > 0, heads.key_indices, index);
+    list_in_rounds<V>(visible.count, heads.interleave, heads.key_indices, index);
     for (int key = visible.count; key < score_stride<V>(visible.count); ++key) heads.key_indices[key] = index(key);
   }
 

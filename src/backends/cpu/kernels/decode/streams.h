@@ -91,12 +91,11 @@ template <class V>
 class Streams {
  public:
   /// For at most kMaxDecodeKeys keys.
-  Streams(const Rows& key_rows, const Rows& value_rows, const DecodeHeads& heads) : interleave_(heads.page > 0) {
+  Streams(const Rows& key_rows, const Rows& value_rows, const DecodeHeads& heads) : interleave_(heads.interleave) {
     const void** const first_value = list(key_rows, rows_);
     const void** const end = list(value_rows, first_value);
     keys = describe(key_rows, heads.count, heads.key_stride, rows_);
     values = describe(value_rows, heads.count, heads.value_stride, first_value);
-    if (interleave_) touch_pages(value_rows, heads.page), touch_pages(heads.next_keys, heads.page);
     // The prefetches run on through the values and into the next block's keys.
     const void** const next_end = list(heads.next_keys, end);
     if (heads.next_values.count > 0) {
@@ -125,13 +124,6 @@ class Streams {
     const int row_bytes = max<V>(bytes_in_row<V>(rows), 1);
     const int lead = min<V>((kLeadBytes + row_bytes / 2) / row_bytes, kMostLead / kStreams * heads);
     return {rows, heads, head_stride, listed, listed + lead / heads * kStreams, lead % heads};
-  }
-
-  /// Prefetches the first line of each page. A miss in the page tables stalls even a prefetch, and these overlap.
-  FOVEAL_INLINE static void touch_pages(const Rows& rows, int page) {
-    const int64_t bytes = element_bytes<V>(rows), *const offsets = rows.offsets;
-    for (int key = 0; key < rows.count; key += page)
-      __builtin_prefetch(static_cast<const char*>(rows.base) + offsets[key] * bytes, 0, kIntoL2);
   }
 
   /// Returns the end of the last round.
