@@ -15,7 +15,7 @@ _ROWS_AT_ONCE = 512  # It bounds the scratch memory and the copy of the block ta
 
 @dataclass
 class Batch:
-    """In vLLM's names. A CUDA graph pads the batch with sequences that have no queries and no keys."""
+    """In vLLM's names. A CUDA graph pads the batch, at its end, with sequences that have no queries and no keys."""
 
     block_table: Tensor
     seq_lens: Tensor
@@ -43,6 +43,8 @@ class PagedAttention:
             _query_by_query(q, caches, batch, out, options)
             return
         key_cache, value_cache = caches
+        # Without boundaries, a step of decoding launches no list of tiles and no pass for prompts.
+        one_each = batch.max_query_len == 1 and len(q) == len(batch.seq_lens)
         paged_attention(
             q,
             key_cache,
@@ -50,7 +52,7 @@ class PagedAttention:
             batch.block_table,
             batch.seq_lens,
             causal=causal,
-            cu_seqlens_q=batch.query_start_loc,
+            cu_seqlens_q=None if one_each else batch.query_start_loc,
             max_seqlen_q=batch.max_query_len,
             share_prefixes=self.share_prefixes,
             deterministic=self.invariant,

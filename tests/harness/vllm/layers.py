@@ -22,7 +22,7 @@ from foveal._vllm.backend import FovealBackend
 PAGE = 16
 
 
-def attend(sequences, counts, step=None, layer=None, invariant=False, **options):
+def attend(sequences, counts, step=None, layer=None, invariant=False, padding=3, **options):
     """Writes each sequence's (q, k, v) to a cache, and attends from its last `counts` queries, in a padded batch."""
     device = torch.device(current_platform.device_type)
     (_, heads, dim), (_, kv_heads, dim_v) = sequences[0][0].shape, sequences[0][2].shape
@@ -47,7 +47,7 @@ def attend(sequences, counts, step=None, layer=None, invariant=False, **options)
     starts = torch.tensor([0, *counts, 0]).cumsum(0).int()
     lengths = torch.tensor([*(len(k) for _, k, _ in sequences), 0]).int()
     queries = [q[len(q) - count :] for (q, _, _), count in zip(sequences, counts, strict=True)]
-    q = torch.cat([*queries, torch.zeros(3, heads, dim, dtype=dtype)]).to(device)
+    q = torch.cat([*queries, torch.zeros(padding, heads, dim, dtype=dtype)]).to(device)
     common = CommonAttentionMetadata(
         query_start_loc=starts.to(device),
         query_start_loc_cpu=starts,
@@ -63,7 +63,7 @@ def attend(sequences, counts, step=None, layer=None, invariant=False, **options)
     )
     metadata = FovealBackend.get_builder_cls()(None, [], None, device).build(0, common)
     out = impl.forward(layer, q, None, None, cache, metadata, q.new_empty(len(q), heads, dim_v))
-    return [x.float().tolist() for x in out[:-3].split(counts)]
+    return [x.float().tolist() for x in out[:-padding].split(counts)]
 
 
 def choose(name="FOVEAL", version=None, **layer):

@@ -40,6 +40,14 @@ def check(outputs, sequences, visible):
 
 
 @needs_vllm
+@pytest.mark.parametrize("padding", [1, 3])
+def test_a_padded_step_of_decoding(padding, layers):
+    """The batch has one sequence of padding, and as many tokens or more."""
+    sequences = draw()
+    check(layers("attend", sequences, [1, 1, 1], padding=padding), sequences, lambda b, i, j: j <= i)
+
+
+@needs_vllm
 @pytest.mark.parametrize("causal", [False, torch.tensor([0, 1, 1, 0]).int()], ids=["none", "some"])
 def test_sequences_that_are_not_causal(causal, layers):
     sequences, flags = draw(), torch.as_tensor(causal).expand(4).bool()
