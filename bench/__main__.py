@@ -54,14 +54,13 @@ _MEASUREMENTS: dict[str, Callable[[str], Outcome | list[Outcome]]] = {
     "vllm": vllm_jobs.run,
 }
 _HOPPER_ONLY = "hopper", "hopper-backward"
-_CPU_HEADLINE = "cpu", "cpu-backward", "onnx"
-_CPU_ONLY = *_CPU_HEADLINE, "cpu-8bit"
+_CPU_ONLY = "cpu", "cpu-backward", "onnx", "cpu-8bit"
 _SUSTAINED = *_HOPPER_ONLY, "general", "general-backward", "vit", "float32"
 _GPU_ONLY = *_SUSTAINED, "deterministic", "flex", "startup", "vllm", "wide"
 # The suites that the README and the performance page quote.
 _FUNCTIONS = "functions", "functions-backward", "functions-overhead", "block-sparse", "documents"
 _JOBS = "model", "patch", "vllm"
-_HEADLINE = *_SUSTAINED, *_CPU_HEADLINE, *_FUNCTIONS, "peaked", "flex", "paged", "serving", "overhead", *_JOBS
+_HEADLINE = *_SUSTAINED, *_CPU_ONLY, *_FUNCTIONS, "peaked", "wide", "flex", "paged", "serving", "overhead", *_JOBS
 
 
 def _default_suites(device: str) -> list[str]:
