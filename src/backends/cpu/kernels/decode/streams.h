@@ -120,7 +120,9 @@ class Streams {
   static constexpr int kMostLead = 16 * kStreams;  // in keys
 
   static StreamedRows<V> describe(const Rows& rows, int heads, int64_t head_stride, const void* const* listed) {
-    constexpr int kLeadBytes = 2048;  // in each stream
+    // In each stream. At 2 or 4 KiB, the usual distances between keys, a cache that lies in L3 is read a quarter
+    // slower.
+    constexpr int kLeadBytes = 2560;
     const int row_bytes = max<V>(bytes_in_row<V>(rows), 1);
     const int lead = min<V>((kLeadBytes + row_bytes / 2) / row_bytes, kMostLead / kStreams * heads);
     return {rows, heads, head_stride, listed, listed + lead / heads * kStreams, lead % heads};
