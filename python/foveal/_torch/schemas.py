@@ -207,7 +207,7 @@ def to_call(name: str, arguments: Sequence[Any]) -> Call:
             captured.pop()
     if "to_captured" in call and call["to_captured"] is None:
         del call["to_captured"]
-    if _PAIR in call.get("kv_cache_dtype", ""):
+    if _PAIR in (call.get("kv_cache_dtype") or ""):  # vmap passes its axes through here too.
         call["kv_cache_dtype"] = tuple(call["kv_cache_dtype"].split(_PAIR))
     if "left" in call:
         call["window"] = call.pop("left"), call.pop("right")
