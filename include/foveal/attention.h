@@ -39,6 +39,10 @@ struct CommonOptions {
   bool deterministic = false;           ///< Makes the backward pass repeat bit for bit, as the forward always does.
   std::optional<Expression> score_mod;  ///< Gives each visible key's new score
   std::optional<Expression> mask_mod;   ///< Whether a key is visible, if the other rules leave it so
+  /// The keys that each query has chosen: int32 or int64 [batch, seq_q, count] or [batch, seq_q, kv_heads, count], with
+  /// tokens for the first two axes if packed or paged. A negative entry is filler. See docs/reference/chosen-keys.md.
+  std::optional<TensorView> indices;
+  int64_t index_block = 1;  ///< Entry n shows the keys from n * index_block up to (n + 1) * index_block.
 };
 
 /// A number, or an int32 or int64 tensor of one element, which the kernel reads when it runs. Dropout needs one,

@@ -56,7 +56,7 @@ class Arguments : public Arrays {
   std::optional<int64_t> to_integer(std::string_view name, nb::handle value) const;
 
   // A search of these few names is quicker than making a Python string to look up.
-  static constexpr size_t kMostArguments = 40;
+  static constexpr size_t kMostArguments = 48;
   std::array<Entry, kMostArguments> entries_;
   size_t count_ = 0;
 };

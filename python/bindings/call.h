@@ -17,6 +17,8 @@ inline void read_common(Arguments& arguments, CommonOptions& options) {
   options.sinks = arguments.optional_tensor("sinks");
   options.precision = static_cast<Precision>(arguments.choice("precision", {"full", "half", "8bit"}));
   options.deterministic = arguments.flag("deterministic");
+  options.indices = arguments.optional_tensor("indices");
+  if (options.indices) options.index_block = arguments.integer("index_block").value_or(1);
   read_functions(arguments, options);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "base/numbers.h"
 #include "problem/overlap.h"
@@ -126,6 +127,32 @@ void AttentionCall::take_common_options(const CommonOptions& options) {
     p.sinks = per_head("sinks", *sinks);
     check_.shape("sinks", *sinks, "[heads]", {p.heads});
   }
+  if (options.indices) take_chosen_keys(*options.indices, options.index_block);
+}
+
+void AttentionCall::take_chosen_keys(const TensorView& indices, int64_t block) {
+  check_.input("indices", indices);
+  check_.integer("indices", indices);
+  check_.require(block >= 1, "index_block must be at least 1, but is ", block);
+  const bool has_rank = indices.rank == q_.rank || indices.rank == q_.rank - 1;
+  const int heads_axis = q_.rank - 2;
+  const int64_t count = has_rank ? indices.shape[indices.rank - 1] : 0;
+  TensorView lists = indices, whole = q_;
+  whole.shape[heads_axis] = problem_.kv_heads;
+  whole.shape[heads_axis + 1] = count;
+  if (indices.rank == q_.rank - 1) {  // The heads share a list.
+    lists.rank = q_.rank;
+    lists.shape[heads_axis + 1] = std::exchange(lists.shape[heads_axis], 1);
+    lists.strides[heads_axis + 1] = lists.strides[heads_axis];
+  }
+  const char* rows = q_.rank == 4 ? "[batch, seq_q" : "[tokens";
+  check_.require(has_rank && broadcasts(lists, whole), "indices must be ", rows, ", count] or ", rows,
+                 ", kv_heads, count], but is ", indices, ", where q is ", q_, " and kv_heads is ", problem_.kv_heads);
+  check_.require(count <= kMaxLength, "a query may have at most ", kMaxLength, " entries, but indices is ", indices);
+  ChosenKeys chosen = {.lists = as_rows(lists), .count = count, .block = std::min(block, kMaxLength)};
+  if (chosen.lists.column_stride == 0) chosen.count = std::min<int64_t>(count, 1);  // The rest are repeats.
+  if (is_empty(indices)) chosen = {.lists = {.dtype = indices.dtype}};
+  problem_.chosen = chosen;
 }
 
 void AttentionCall::take_functions(const CommonOptions& options,

@@ -14,7 +14,7 @@ namespace foveal {
 class AttentionCall {
  public:
   AttentionCall(std::string_view operation, const TensorView& q, AttentionProblem& problem)
-      : operation_(operation), check_(operation, "q", q.device), problem_(problem) {}
+      : operation_(operation), check_(operation, "q", q.device), q_(q), problem_(problem) {}
 
   Checker& check() { return check_; }
 
@@ -37,6 +37,7 @@ class AttentionCall {
  private:
   void take_dropout(double probability, const Seed& seed);
   void take_mask(const TensorView& mask);
+  void take_chosen_keys(const TensorView& indices, int64_t block);
 
   Strided per_head(std::string_view name, const TensorView& view) const;
   TensorView for_each_row(TensorView scalar) const;
@@ -44,6 +45,7 @@ class AttentionCall {
 
   std::string_view operation_;
   Checker check_;
+  const TensorView& q_;
   AttentionProblem& problem_;
   std::shared_ptr<const variant::Variant> variant_;
 };

@@ -98,6 +98,7 @@ void paged_attention(const TensorView& q, const TensorView& key_cache, const Ten
   check.require(options.align == Align::bottom_right,
                 "align must be bottom_right, since the queries are the newest keys");
   call.take_common_options(options);
+  if (p.chosen && !p.packed()) std::swap(p.chosen->lists.batch_stride, p.chosen->lists.row_stride);
   p.deterministic = options.deterministic;
 
   const auto caches =
@@ -115,7 +116,7 @@ void paged_attention(const TensorView& q, const TensorView& key_cache, const Ten
               .page = std::max<int64_t>(caches[0].page(), 1),
               .k = take_cache(caches[0], p.dim, p.k),
               .v = take_cache(caches[1], p.dim_v, p.v),
-              .share_prefixes = options.share_prefixes && !options.deterministic && p.batch > 0};
+              .share_prefixes = options.share_prefixes && !options.deterministic && !p.chosen && p.batch > 0};
   std::swap(p.paging->table.batch_stride, p.paging->table.head_stride);
   call.take_functions(options);
 

@@ -97,6 +97,24 @@ struct Paging {
   }
 };
 
+/// The keys that each query has chosen, which is one more rule of visibility. Entry n shows the keys from n * block up
+/// to (n + 1) * block of the query's sequence. Entries come in any order and may repeat. A negative one is filler, and
+/// one whose first key the sequence lacks is out of range. The lists of query rows in no sequence are not to be read.
+struct ChosenKeys {
+  /// int32 or int64. Its batch and rows are q's, its heads are KV heads, and its columns are a list's entries.
+  Strided lists;
+  int64_t count = 0;  ///< Entries in a list, up to kMaxLength. If there are none, `lists` may be null.
+  int64_t block = 1;  ///< From 1 to kMaxLength
+
+  bool differ_by_head() const { return lists.head_stride != 0; }
+  /// Only for memory on the host.
+  Indices list(int64_t batch, int64_t row, int64_t kv_head) const {
+    const bool wide = lists.dtype == DType::int64;
+    const int64_t bytes = lists.offset(batch, row, kv_head) * (wide ? 8 : 4);
+    return {static_cast<const char*>(lists.data) + bytes, wide, lists.column_stride};
+  }
+};
+
 /// Has at least one query row and one head. There may be no keys, and then k and v may be null.
 struct AttentionProblem {
   Device device;
@@ -118,6 +136,7 @@ struct AttentionProblem {
 
   Indices cu_seqlens_q, cu_seqlens_k;  ///< Both or neither, unless paged. Query rows in no sequence see no key.
   Indices key_start, key_end;          ///< Each optional
+  std::optional<ChosenKeys> chosen;    ///< Never with Paging::share_prefixes
 
   /// Query i sits on key i + offset, where offset is q_offsets[batch], or else q_offset, or else seq_k - seq_q of
   /// its sequence.
@@ -148,7 +167,7 @@ struct AttentionProblem {
   /// Then q is to be rotated first, and the output restored last. See integer_rows.h.
   bool has_integer_cache() const { return is_integer(key_format()); }
   bool has_indices() const {
-    return packed() || key_start || key_end || q_offsets || paging || (variant != nullptr && variant->fault);
+    return packed() || key_start || key_end || q_offsets || paging || chosen || (variant != nullptr && variant->fault);
   }
 };
 

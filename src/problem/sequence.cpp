@@ -7,6 +7,33 @@
 namespace foveal {
 namespace {
 
+/// The first page of these keys whose block is out of range.
+std::optional<int64_t> bad_page(const Paging& paging, int64_t batch, int64_t first_key, int64_t end_key) {
+  for (int64_t page = first_key / paging.page; first_key < end_key && page * paging.page < end_key; ++page) {
+    if (const int64_t block = paging.block(batch, page); block < 0 || block >= paging.blocks) return page;
+  }
+  return std::nullopt;
+}
+
+template <class Visit>
+void for_each_list(const AttentionProblem& problem, const ChosenKeys& chosen, const Sequence& sequence,
+                   const Visit& visit) {
+  const int64_t heads = chosen.differ_by_head() ? problem.kv_heads : 1;
+  for (int64_t query = 0; chosen.count > 0 && query < sequence.queries; ++query) {
+    for (int64_t head = 0; head < heads; ++head)
+      visit(query, chosen.list(sequence.batch, sequence.first_q + query, head));
+  }
+}
+
+int64_t greatest(const Indices& list, int64_t count) {
+  const auto of = [&]<class Entry>(const Entry* entries) {
+    Entry most = -1;
+    for (int64_t i = 0; i < count; ++i) most = std::max(most, entries[i * list.stride]);
+    return int64_t{most};
+  };
+  return list.wide ? of(static_cast<const int64_t*>(list.data)) : of(static_cast<const int32_t*>(list.data));
+}
+
 struct IndexCheck {
   std::string_view operation;
 
@@ -34,14 +61,45 @@ struct IndexCheck {
     for (int64_t batch = 0; batch < problem.batch; ++batch) {
       const Sequence sequence = sequence_at(problem, batch);
       const int64_t first = sequence.first_key(problem, 0), end = sequence.end_key(problem, sequence.queries - 1);
-      if (sequence.queries == 0 || first >= end) continue;
-      for (int64_t page = first / paging.page; page * paging.page < end; ++page) {
-        if (const int64_t block = paging.block(batch, page); block < 0 || block >= paging.blocks) {
-          throw std::out_of_range(concat(operation, ": block_table must lie from 0 to below the caches' ",
-                                         paging.blocks, " blocks, but block_table[", batch, ", ", page, "] is ",
-                                         block));
-        }
+      if (sequence.queries == 0) continue;
+      if (!problem.chosen) {
+        pages(paging, batch, first, end);
+        continue;
       }
+      // Only the pages of chosen keys count. Where the whole row is the shorter to read, it usually settles the matter.
+      const ChosenKeys& chosen = *problem.chosen;
+      if ((end - first) / paging.page < sequence.queries * chosen.count && !bad_page(paging, batch, first, end))
+        continue;
+      for_each_list(problem, chosen, sequence, [&](int64_t query, const Indices& list) {
+        for (int64_t i = 0; i < chosen.count; ++i) {
+          if (list[i] < 0) continue;
+          pages(paging, batch, std::max(list[i] * chosen.block, sequence.first_key(problem, query)),
+                std::min((list[i] + 1) * chosen.block, sequence.end_key(problem, query)));
+        }
+      });
+    }
+  }
+
+  void pages(const Paging& paging, int64_t batch, int64_t first_key, int64_t end_key) const {
+    if (const auto page = bad_page(paging, batch, first_key, end_key)) {
+      throw std::out_of_range(concat(operation, ": block_table must lie from 0 to below the caches' ", paging.blocks,
+                                     " blocks, but block_table[", batch, ", ", *page, "] is ",
+                                     paging.block(batch, *page)));
+    }
+  }
+
+  void chosen_keys(const AttentionProblem& problem, const ChosenKeys& chosen) const {
+    for (int64_t batch = 0; batch < problem.batch; ++batch) {
+      const Sequence sequence = sequence_at(problem, batch);
+      const int64_t keys = problem.key_end ? problem.seq_k : sequence.key_end;
+      const int64_t limit = (keys + chosen.block - 1) / chosen.block;
+      for_each_list(problem, chosen, sequence, [&](int64_t query, const Indices& list) {
+        if (const int64_t entry = greatest(list, chosen.count); entry >= limit) {
+          throw std::out_of_range(concat(operation, ": indices must lie below ", limit, ", since sequence ", batch,
+                                         " has ", keys, " keys and index_block is ", chosen.block, ", but its query ",
+                                         query, " has ", entry));
+        }
+      });
     }
   }
 };
@@ -57,10 +115,11 @@ void check_indices(std::string_view operation, const AttentionProblem& problem) 
   check.within("key_start", problem.key_start, problem.batch, 0, problem.seq_k);
   check.within("key_end", problem.key_end, problem.batch, 0, problem.seq_k);
   check.within("q_offset", problem.q_offsets, problem.batch, -kMaxLength, kMaxLength);
-  if (const auto& paging = problem.paging) {
-    check.within("seq_lens", paging->seq_lens, problem.batch, 0, problem.seq_k);
-    if (problem.heads > 0) check.blocks(problem, *paging);
-  }
+  const auto& paging = problem.paging;
+  if (paging) check.within("seq_lens", paging->seq_lens, problem.batch, 0, problem.seq_k);
+  if (problem.heads == 0) return;
+  if (problem.chosen) check.chosen_keys(problem, *problem.chosen);
+  if (paging) check.blocks(problem, *paging);
 }
 
 Sequence sequence_at(const AttentionProblem& problem, int64_t index) {

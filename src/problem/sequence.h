@@ -9,8 +9,8 @@
 
 namespace foveal {
 
-/// Throws std::out_of_range if cu_seqlens, a key range, a q_offset, a length or a block that a query may see is out of
-/// range.
+/// Throws std::out_of_range if cu_seqlens, a key range, a q_offset, a length, a chosen key or a block that a query may
+/// see is out of range.
 void check_indices(std::string_view operation, const AttentionProblem& problem);
 
 /// One batch row or one packed sequence. Its queries and keys are numbered from 0.

@@ -32,6 +32,16 @@ def _in_range(seq_k, key_start, key_end, device):
     return (key >= start) & (key < end)
 
 
+def chosen(indices, index_block, heads, seq_k):
+    """The boolean mask, [batch, heads, seq_q, seq_k], that shows the keys which `indices` lists."""
+    lists = (indices[:, None] if indices.ndim == 3 else indices.transpose(1, 2)).long()
+    blocks = -(-seq_k // index_block)
+    shown = lists.new_zeros(*lists.shape[:3], blocks + 1, dtype=torch.bool)
+    shown.scatter_(-1, lists.masked_fill((lists < 0) | (lists > blocks), blocks), True)
+    shown = shown[..., torch.arange(seq_k, device=lists.device) // index_block]
+    return shown.repeat_interleave(heads // lists.shape[1], 1)
+
+
 def _softmax(scores):
     """Returns (weights, lse). Both have the right gradient where a row is all -inf, or all huge."""
     empty = (scores == -inf).all(-1, keepdim=True)
@@ -58,6 +68,8 @@ def weights(
     softcap=None,
     alibi_slopes=None,
     sinks=None,
+    indices=None,
+    index_block=1,
     score_mod=None,
     mask_mod=None,
     dropout_p=0.0,
@@ -90,6 +102,8 @@ def weights(
         visible = visible & (distance <= (0 if causal else right))
     if mask is not None:
         visible = visible & (mask != -inf if mask.is_floating_point() else mask)
+    if indices is not None:
+        visible = visible & chosen(indices, index_block, heads, seq_k)
     rows, per_head = torch.arange(batch, device=q.device) + first_batch_row, torch.arange(heads, device=q.device)
     indices = rows[:, None, None, None], per_head[:, None, None], torch.arange(seq_q, device=q.device)[:, None], key
     if mask_mod is not None and scores.numel():
@@ -120,11 +134,14 @@ def sequences(cu_seqlens_q, cu_seqlens_k, options):
     """A packed call as dense ones: (queries, keys, options) for each sequence, and for the rows before and after."""
     ends_q, ends_k = cu_seqlens_q.tolist(), cu_seqlens_k.tolist()
     slopes = options.get("alibi_slopes")
-    yield slice(ends_q[0]), slice(0), options | {"alibi_slopes": None}
+    no_keys = options | {"alibi_slopes": None, "indices": None}
+    yield slice(ends_q[0]), slice(0), no_keys
     for index, (rows, keys) in enumerate(zip(itertools.pairwise(ends_q), itertools.pairwise(ends_k), strict=True)):
         own = {"alibi_slopes": slopes[index] if slopes is not None and slopes.ndim == 2 else slopes}
+        if (lists := options.get("indices")) is not None:
+            own["indices"] = lists[None] if len(lists) == 1 else lists[None, slice(*rows)]
         yield slice(*rows), slice(*keys), options | own | {"first_batch_row": index}
-    yield slice(ends_q[-1], None), slice(0), options | {"alibi_slopes": None}
+    yield slice(ends_q[-1], None), slice(0), no_keys
 
 
 def attention_varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, dtype=torch.float64, **options):

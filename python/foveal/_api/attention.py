@@ -37,6 +37,8 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
+    indices: Array | None = None,
+    index_block: int = 1,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
     block_mask: Any = None,
@@ -67,6 +69,9 @@ def attention(
         softcap: Turns each score s into softcap * tanh(s / softcap).
         alibi_slopes: [heads] or [batch, heads]. Takes slope * distance from each score.
         sinks: [heads]. One more logit in each row's softmax, with no value.
+        indices: [batch, seq_q, count] or [batch, seq_q, kv_heads, count]. Hides all keys but those that each query
+            lists, in any order. A negative entry is filler. Time and memory follow count, and not seq_k.
+        index_block: Entry n of `indices` shows the keys from n * index_block up to (n + 1) * index_block.
         score_mod: (score, b, h, q_idx, kv_idx) gives a visible key's new score, as in FlexAttention. It may read
             tensors, which get gradients.
         mask_mod: (b, h, q_idx, kv_idx) gives whether a key is visible. Blocks that it hides are skipped.
@@ -102,6 +107,8 @@ def attention(
         call |= {"softcap": softcap, "alibi_slopes": alibi_slopes, "sinks": sinks, "out": out}
     if block_mask is not None:
         mask_mod = _with_block_mask(mask_mod, block_mask, q, k)
+    if indices is not None:
+        call |= {"indices": indices, "index_block": index_block}
     if score_mod is not None or mask_mod is not None:
         call |= trace("attention", score_mod, mask_mod, q, k)
     results = run(ATTENTION, call, q)
@@ -126,6 +133,8 @@ def attention_varlen(
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
+    indices: Array | None = None,
+    index_block: int = 1,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
     precision: Precision = "full",
@@ -137,7 +146,8 @@ def attention_varlen(
 
     q is [tokens, heads, dim], and k and v likewise. Sequence b has the queries from cu_seqlens_q[b] up to
     cu_seqlens_q[b + 1], and the keys that cu_seqlens_k gives it. Queries in no sequence see no key. The log-sum-exp
-    is [heads, tokens]. The max_seqlen arguments are hints that change no result.
+    is [heads, tokens]. The max_seqlen arguments are hints that change no result. `indices` is [tokens, count] or
+    [tokens, kv_heads, count], and counts from the first key of each query's own sequence.
     """
     call = {
         "q": q,
@@ -161,6 +171,8 @@ def attention_varlen(
         "return_lse": return_lse is not False and is_set("attention_varlen", "return_lse", return_lse),
         "out": out,
     }
+    if indices is not None:
+        call |= {"indices": indices, "index_block": index_block}
     if score_mod is not None or mask_mod is not None:
         call |= trace("attention_varlen", score_mod, mask_mod, q, k)
     results = run(VARLEN, call, q)

@@ -123,6 +123,8 @@ def paged_attention(
     softcap: float | None = None,
     alibi_slopes: Array | None = None,
     sinks: Array | None = None,
+    indices: Array | None = None,
+    index_block: int = 1,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
     precision: Precision = "full",
@@ -142,6 +144,8 @@ def paged_attention(
         max_seqlen_q: A hint that changes no result.
         share_prefixes: Sequences whose tables begin with the same pages read those pages once. The groups are found
             from the table at each call, and the result is the same up to rounding.
+        indices: [tokens, count] or [tokens, kv_heads, count]. The keys that each query has chosen, by their places in
+            its sequence and not by their slots.
         deterministic: Makes each sequence's result independent of the rest of the batch, bit for bit.
 
     Returns:
@@ -168,6 +172,8 @@ def paged_attention(
         call |= {"softcap": softcap, "alibi_slopes": alibi_slopes, "sinks": sinks, "out": out}
     if share_prefixes is not False:
         call["share_prefixes"] = share_prefixes
+    if indices is not None:
+        call |= {"indices": indices, "index_block": index_block}
     if score_mod is not None or mask_mod is not None:
         call |= trace("paged_attention", score_mod, mask_mod, q)
     results = run(PAGED, call, q)

@@ -15,7 +15,7 @@ from foveal._operations.operation import Call
 from foveal._torch.symbols import SCALARS
 
 # Options that are numbers. A tensor in place of one is read on the host, when the call runs.
-NUMBERS = frozenset({"scale", "softcap", "dropout_p", "window", "left", "right", "eps", "weight_offset"})
+NUMBERS = frozenset({"scale", "softcap", "dropout_p", "window", "left", "right", "eps", "weight_offset", "index_block"})
 # Options for which a kernel reads an array, if it is given one.
 NUMBERS_OR_ARRAYS = frozenset({"q_offset", "seed", "k_scale", "v_scale"})
 # An operator's argument has one type, so each of those has a twin for its form as a tensor.
@@ -50,6 +50,7 @@ _FUNCTIONS = 'str functions="", SymInt[]? integers=None, float[]? reals=None' + 
     f", Tensor? {name}=None" for name in _CAPTURED
 )
 _PATCHED = "bool patched=False"  # whether it counts as a call that `foveal.patch()` served
+_CHOSEN = f"Tensor? indices=None, SymInt? index_block=None, {_twins('index_block')}"
 _PARTS = "Tensor[] outs, Tensor[] lses"
 _FORMAT = "str kv_cache_dtype, Tensor? k_scales, float? k_scale, Tensor? v_scales, float? v_scale"
 _SLOTS = f"Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slot_mapping, {_FORMAT}"
@@ -63,14 +64,20 @@ _TWO, _THREE, _FIVE = (f"({', '.join(['Tensor'] * count)})" for count in (2, 3, 
 
 # The arguments and the results of each operator. The hints are left out, as a graph would be specialised on them.
 SCHEMAS = {
-    "attention": (f"{_DENSE}, {_FORWARD}, bool heads_first_in_memory=False, {_FUNCTIONS}, {_PATCHED}", _THREE),
-    "attention_backward": (f"{_DENSE}, {_BACKWARD}", _FIVE),
-    "attention_varlen": (f"{_PACKED}, {_FORWARD}, {_FUNCTIONS}, {_PATCHED}", _THREE),
-    "attention_varlen_backward": (f"{_PACKED}, {_BACKWARD}", _FIVE),
+    "attention": (
+        f"{_DENSE}, {_FORWARD}, bool heads_first_in_memory=False, {_FUNCTIONS}, {_PATCHED}, {_CHOSEN}",
+        _THREE,
+    ),
+    "attention_backward": (f"{_DENSE}, {_BACKWARD}, {_CHOSEN}", _FIVE),
+    "attention_varlen": (f"{_PACKED}, {_FORWARD}, {_FUNCTIONS}, {_PATCHED}, {_CHOSEN}", _THREE),
+    "attention_varlen_backward": (f"{_PACKED}, {_BACKWARD}, {_CHOSEN}", _FIVE),
     # For calls with functions, whose captured tensors make the number of gradients vary.
-    "attention_backward_with_functions": (f"{_DENSE}, {_BACKWARD}, {_FUNCTIONS}, int[]? to_captured=None", "Tensor[]"),
+    "attention_backward_with_functions": (
+        f"{_DENSE}, {_BACKWARD}, {_FUNCTIONS}, int[]? to_captured=None, {_CHOSEN}",
+        "Tensor[]",
+    ),
     "attention_varlen_backward_with_functions": (
-        f"{_PACKED}, {_BACKWARD}, {_FUNCTIONS}, int[]? to_captured=None",
+        f"{_PACKED}, {_BACKWARD}, {_FUNCTIONS}, int[]? to_captured=None, {_CHOSEN}",
         "Tensor[]",
     ),
     "block_states": (
@@ -81,7 +88,7 @@ SCHEMAS = {
     "merge_attention_backward": (f"{_PARTS}, Tensor grad_out, Tensor? grad_lse", "Tensor[]"),
     "paged_attention": (
         f"Tensor q, {_PAGES}, {_FORMAT}, bool causal, {_SCORES}, bool return_lse, {_SCORE_TWINS}, {_FUNCTIONS}, "
-        "bool share_prefixes=False",
+        f"bool share_prefixes=False, {_CHOSEN}",
         _TWO,
     ),
     "reshape_and_cache": (f"Tensor key, Tensor value, {_SLOTS}", "()"),

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <stdexcept>
 
 #include "backends/cpu/backward/worker.h"
 #include "backends/cpu/common/score_params.h"
@@ -53,6 +54,8 @@ std::unique_ptr<const Programs> programs_of(const Plan& plan, const Isa& isa) {
 }  // namespace
 
 void attention(const AttentionProblem& problem) {
+  if (problem.chosen)
+    throw std::invalid_argument("attention: indices is set, but the CPU has no kernel for chosen keys");
   const FloatMode mode;
   const Isa& isa = isa_for_attention(problem.dtype);
   const BlockLists lists(problem, isa, num_threads());
@@ -72,6 +75,8 @@ void attention(const AttentionProblem& problem) {
 }
 
 void attention_backward(const BackwardProblem& problem) {
+  if (problem.chosen)
+    throw std::invalid_argument("attention_backward: indices is set, but the CPU has no kernel for chosen keys");
   const FloatMode mode;
   const Isa& isa = isa_for_attention(problem.dtype);
   const BlockLists lists(problem, isa, num_threads());

@@ -1,3 +1,5 @@
+#include <stdexcept>
+
 #include "backends/cuda/backend.h"
 #include "backends/cuda/common/rotation.h"
 #include "backends/cuda/common/round_to_half.h"
@@ -42,6 +44,7 @@ void attend(Call& call, const AttentionProblem& problem) {
 }  // namespace
 
 void attention(const AttentionProblem& given, const Context& context) {
+  if (given.chosen) throw std::invalid_argument("attention: indices is set, but CUDA has no kernel for chosen keys");
   Call call(given.device.index, context);
   AttentionProblem problem = given;
   problem.score_tables = fill_score_tables(call, problem);

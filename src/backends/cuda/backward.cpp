@@ -168,6 +168,8 @@ class Backward {
 }  // namespace
 
 void attention_backward(const BackwardProblem& problem, const Context& context) {
+  if (problem.chosen)
+    throw std::invalid_argument("attention_backward: indices is set, but CUDA has no kernel for chosen keys");
   if (problem.deterministic && has_captured_gradients(problem)) {
     throw std::invalid_argument(
         "attention_backward: deterministic is set, but on CUDA the gradient of a tensor that score_mod captures is "

@@ -50,6 +50,7 @@ Words words_for(const LoggedFault& fault) {
       return {"block_mapping", "not have a destination twice, nor one that is also a source",
               "the blocks that such pairs write are undefined"};
     case abi::kBlockMask:
+    case abi::kIndices:
     case abi::kFunction: break;
   }
   return {"an argument", "be in range"};
@@ -64,6 +65,12 @@ std::string describe(const LoggedFault& fault) {
   if (fault.argument == abi::kBlockMask) {
     return concat(call, ": block_mask's counts must fit its lists, and its indices its blocks, but row ", fault.place,
                   " had ", fault.value, "; the results of that row of blocks are undefined");
+  }
+  if (fault.argument == abi::kIndices) {
+    return concat(
+        call,
+        ": indices must lie below the sequence's keys, counted in blocks of index_block, but the list of query row ",
+        fault.place, " had ", fault.value, "; that row's results are undefined");
   }
   const Words words = words_for(fault);
   const std::string value =

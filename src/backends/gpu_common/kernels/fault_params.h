@@ -26,6 +26,7 @@ enum Argument : int {
   kVScale,
   kBlockClash,  // a block that block_mapping writes, and also reads or writes again
   kBlockMask,   // a count or an index in a BlockMask's lists. The place is the row of blocks.
+  kIndices,     // a chosen key. The place is the query's token if packed, and else batch * seq_q + query.
   kFunction     // Variant::fault holds. The place is the query, and the value the key.
 };
 
@@ -36,7 +37,7 @@ enum : int {
   kClaimedBit = 0,     // always set. On Metal it stands alone while a thread fills the entry.
   kCapturedBit = 1,    // set if the call is part of a CUDA graph, whose replays all have one tag
   kArgumentShift = 2,  // the Argument
-  kOperationShift = 6,
+  kOperationShift = 7,
   kSerialShift = 12  // the low bits of the call's number
 };
 
