@@ -35,6 +35,36 @@ int64_t extent(const TensorView& view, int64_t period = 0) {
   return bytes;
 }
 
+/// The view without the axes that step by `period`.
+TensorView within(TensorView view, int64_t period) {
+  for (int axis = 0; axis < view.rank; ++axis) {
+    if (byte_step(view, axis) == period) view.shape[axis] = 1;
+  }
+  return view;
+}
+
+/// Whether two views may share a byte, if the second's lowest address is `distance` past the first's.
+bool may_meet(const TensorView& first, const TensorView& second, int64_t distance) {
+  if (distance >= extent(first) || -distance >= extent(second)) return false;
+  const auto phase_in = [&](int64_t period) { return (distance % period + period) % period; };
+  // Slices of one buffer interleave. They are apart if they take different parts of some stride's period.
+  int64_t longest = 0;
+  for (const TensorView* view : {&first, &second}) {
+    for (int axis = 0; axis < view->rank; ++axis) {
+      const int64_t period = byte_step(*view, axis);
+      if (period == 0) continue;
+      const int64_t phase = phase_in(period);
+      if (phase >= extent(first, period) && period - phase >= extent(second, period)) return false;
+      longest = std::max(longest, period);
+    }
+  }
+  // Padding, as after each page of a cache, may make the longest stride no multiple of the others. If each view's other
+  // axes stay within that period, one page of the first can meet only two of the second.
+  if (longest == 0 || extent(first, longest) > longest || extent(second, longest) > longest) return true;
+  const TensorView a = within(first, longest), b = within(second, longest);
+  return may_meet(a, b, phase_in(longest)) || may_meet(a, b, phase_in(longest) - longest);
+}
+
 using Views = std::span<const TensorView* const>;
 /// Indices into a list of views.
 using Group = std::vector<size_t>;
@@ -124,18 +154,7 @@ bool may_overlap_itself(const TensorView& view) {
 
 bool may_overlap(const TensorView& first, const TensorView& second) {
   if (is_empty(first) || is_empty(second) || first.device != second.device) return false;
-  const int64_t distance = lowest_address(second) - lowest_address(first);
-  if (distance >= extent(first) || -distance >= extent(second)) return false;
-  // Slices of one buffer interleave. They are apart if they take different parts of some stride's period.
-  for (const TensorView* view : {&first, &second}) {
-    for (int axis = 0; axis < view->rank; ++axis) {
-      const int64_t period = byte_step(*view, axis);
-      if (period == 0) continue;
-      const int64_t phase = (distance % period + period) % period;
-      if (phase >= extent(first, period) && period - phase >= extent(second, period)) return false;
-    }
-  }
-  return true;
+  return may_meet(first, second, lowest_address(second) - lowest_address(first));
 }
 
 std::optional<std::pair<size_t, size_t>> find_overlap(Views views, size_t written) {

@@ -97,6 +97,17 @@ TEST_F(Overlap, SlicesAlongAnyAxisAreToldApart) {
   }
 }
 
+TEST_F(Overlap, SlicesOfRowsInPaddedPagesAreToldApart) {
+  const std::vector<int64_t> shape = {3, 2, 2, 6}, strides = {61, 29, 12, 1};
+  const TensorView keys = {middle_, DType::float16, shape, strides};
+  for (int64_t shift = -70; shift <= 70; ++shift) {
+    const TensorView values = {middle_ + 2 * shift, DType::float16, shape, strides};
+    const std::vector<int> a = coverage(keys), b = coverage(values);
+    const bool apart = std::equal(a.begin(), a.end(), b.begin(), [](int x, int y) { return x == 0 || y == 0; });
+    EXPECT_EQ(may_overlap(keys, values), !apart) << shift;
+  }
+}
+
 TEST_F(Overlap, TransposedReversedAndPaddedViewsDoNotOverlapThemselves) {
   Arrays scattered(Layout::scattered);
   for (int trial = 0; trial < 200; ++trial)
