@@ -17,6 +17,7 @@ import torch
 from bench.child import new_process
 from bench.outcome import Figure, Outcome, against_floor, say
 from foveal import _vllm
+from foveal._api.types import Precision
 
 # The engine runs in the calling process, stays on loopback, and reports to no one.
 ENVIRONMENT = {
@@ -44,11 +45,13 @@ class Job:
     own: int
     new: int
     floor: float | None = None
+    precision: Precision = "full"  # foveal's
 
     @property
     def label(self) -> str:
         prompt = f"{self.shared} shared + {self.own}" if self.shared else self.own
-        return f"{self.name}: {self.requests} x ({prompt} in, {self.new} out)"
+        name = self.name if self.precision == "full" else f"{self.name}, {self.precision}"
+        return f"{name}: {self.requests} x ({prompt} in, {self.new} out)"
 
     def prompts(self, vocabulary: int) -> list[Tokens]:
         draw, words = random.Random(self.label).choices, range(vocabulary)
@@ -89,10 +92,16 @@ LLAMA_8B = Size(
     [
         Job("chat", 24, 0, 1024, 6),
         Job("long", 1, 0, 20000, 6),
+        Job("long", 1, 0, 20000, 6, precision="8bit"),
         Job("shared", 100, 2048, 64, 6),
         Job("one", 1, 0, 40, 6),
     ],
-    [Job("chat", 128, 0, 1024, 128, 1.0), Job("long", 2, 0, 65536, 64, 1.08), Job("shared", 128, 16384, 64, 128, 2.0)],
+    [
+        Job("chat", 128, 0, 1024, 128, 1.0),
+        Job("long", 2, 0, 65536, 64, 1.08),
+        Job("long", 2, 0, 65536, 64, 1.2, "8bit"),
+        Job("shared", 128, 16384, 64, 128, 2.0),
+    ],
 )
 
 _engine: Any = None  # of this process
@@ -136,9 +145,20 @@ def _start(size: Size, backend: str | None) -> str:
         )
     _engine.apply_model(_seed_weights)
     for job in size.warm_ups:
+        _set_precision(job.precision)
         _generate(job.prompts(size.config["vocab_size"]), job.new)
-    layers = _engine.llm_engine.vllm_config.compilation_config.static_forward_context.values()
-    return ", ".join({layer.attn_backend.get_name() for layer in layers})
+    return ", ".join({layer.attn_backend.get_name() for layer in _layers()})
+
+
+def _layers() -> Any:
+    return _engine.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+
+
+def _set_precision(precision: Precision) -> None:
+    """What `--additional-config` sets, since a third engine would not fit. Decoding, in its graphs, is the same."""
+    for layer in _layers():
+        if layer.attn_backend.get_name() == _vllm.NAME:
+            layer.impl.paged.precision = precision
 
 
 def _generate(prompts: Sequence[Tokens], count: int, logprobs: int | None = None) -> list[Any]:
@@ -188,6 +208,7 @@ def run(device: str, size: Size = LLAMA_8B, process: Callable[[], Executor] = ne
         for job in size.jobs:
             prompts = job.prompts(size.config["vocab_size"])
             peer_seconds, _ = theirs.submit(_time, prompts, job.new).result()
+            ours.submit(_set_precision, job.precision).result()
             seconds, answers = ours.submit(_time, prompts, job.new).result()
             shortfall = theirs.submit(_shortfall, prompts, answers).result()
             failed |= (wrong := not shortfall <= _TOLERANCE)

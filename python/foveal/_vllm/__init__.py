@@ -1,6 +1,6 @@
 """The vLLM plug-in. vLLM calls `register` in each of its processes, whichever back end the user has chosen.
 
-So this module does nothing that could stop another back end, and the others are imported only once FOVEAL is chosen.
+So this module does nothing that could stop another back end. But for `formats`, the others wait until FOVEAL is chosen.
 """
 
 import importlib
@@ -13,7 +13,7 @@ TESTED_RELEASE = "0.36"
 
 
 def register() -> None:
-    """Makes `--attention-backend FOVEAL` a choice."""
+    """Makes `--attention-backend FOVEAL` a choice, and its formats choices of `--kv-cache-dtype`."""
     try:
         _registered()
     except Exception as error:
@@ -30,20 +30,25 @@ def _registered() -> Any:
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
+    from foveal._vllm import formats
+
     if NAME in AttentionBackendEnum.__members__:
         return AttentionBackendEnum[NAME]
     platforms_choice = current_platform.get_attn_backend_cls
+    formats.register()
     register_backend(NAME, f"{__name__}.backend.FovealBackend")
     member = AttentionBackendEnum[NAME]
     # A spawned engine unpickles its configuration before it loads the plug-ins.
     member.__reduce_ex__ = lambda protocol: (_registered, ())
 
     # The platforms allow one class for a name, where MLA needs a second, and the CPU's ignores the user's choice.
-    def choose(selected_backend: Any, *arguments: Any, **keywords: Any) -> Any:
-        if selected_backend is not member:
-            return platforms_choice(selected_backend, *arguments, **keywords)
-        _check_release()
-        return importlib.import_module(f"{__name__}.selection").class_path(*arguments, **keywords)
+    def choose(selected_backend: Any, attn_selector_config: Any, *arguments: Any, **keywords: Any) -> Any:
+        if selected_backend is member:
+            _check_release()
+            return importlib.import_module(f"{__name__}.selection").class_path(attn_selector_config)
+        if formats.is_integer(cache := attn_selector_config.kv_cache_dtype):
+            raise ValueError(f"--kv-cache-dtype {cache} is a format of foveal's, and needs --attention-backend {NAME}")
+        return platforms_choice(selected_backend, attn_selector_config, *arguments, **keywords)
 
     current_platform.get_attn_backend_cls = choose
     return member

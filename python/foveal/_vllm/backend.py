@@ -9,8 +9,9 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 from foveal._api.attention import attention_varlen
 from foveal._api.cache import reshape_and_cache_flash
 from foveal._vllm import NAME
+from foveal._vllm.formats import INTEGER_CACHES, as_stored, cache_options, row_size
 from foveal._vllm.metadata import FovealMetadata, FovealMetadataBuilder
-from foveal._vllm.paged import PagedAttention, cache_format
+from foveal._vllm.paged import PagedAttention
 from foveal._vllm.support import FovealSupport
 from foveal._vllm.visibility import two_way, visibility
 
@@ -41,14 +42,15 @@ class FovealImpl(AttentionImpl[FovealMetadata]):
         self._softcap = logits_soft_cap or None
         self._slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         self._has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
-        self._paged = PagedAttention()
+        self._key_size = row_size(kv_cache_dtype, head_size)
+        self.paged = PagedAttention()
 
     def _caches(self, kv_cache: Tensor) -> tuple[Tensor, ...]:
-        """vLLM's [blocks, kv_heads, page, dim + dim_v], as two views in the flash layout."""
-        return kv_cache.transpose(1, 2).tensor_split((self.head_size,), -1)
+        """vLLM's [blocks, kv_heads, page, key and value], as two views in the flash layout."""
+        return as_stored(self.kv_cache_dtype, kv_cache).transpose(1, 2).tensor_split((self._key_size,), -1)
 
     def _format(self, layer: Any) -> dict[str, Any]:
-        return cache_format(self.kv_cache_dtype, layer._k_scale, layer._v_scale)
+        return cache_options(self.kv_cache_dtype, layer._k_scale, layer._v_scale)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -84,7 +86,7 @@ class FovealImpl(AttentionImpl[FovealMetadata]):
         }
         if self._has_cache:
             options |= self._format(layer) | visibility(layer, step, self._sliding_window)
-            self._paged(query[:count], self._caches(kv_cache), step, **options)
+            self.paged(query[:count], self._caches(kv_cache), step, **options)
         else:
             attention_varlen(
                 query[:count],
@@ -95,6 +97,7 @@ class FovealImpl(AttentionImpl[FovealMetadata]):
                 max_seqlen_q=step.max_query_len,
                 max_seqlen_k=step.max_query_len,
                 window=two_way(self._sliding_window),
+                precision=self.paged.precision,
                 **options,
             )
         return output
@@ -102,7 +105,11 @@ class FovealImpl(AttentionImpl[FovealMetadata]):
 
 class FovealBackend(FovealSupport):
     forward_includes_kv_cache_update = False
-    supported_kv_cache_dtypes: ClassVar[list[str]] = ["auto", "float16", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = [
+        *FovealSupport.supported_kv_cache_dtypes,
+        "fp8_e5m2",
+        *INTEGER_CACHES,
+    ]
 
     @staticmethod
     def get_impl_cls() -> type[FovealImpl]:

@@ -11,6 +11,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 from vllm.v1.attention.backends.utils import fill_mm_prefix_query_ranges
 
 from foveal._vllm.paged import Batch
+from foveal._vllm.support import check_integer_caches
 
 
 @dataclass
@@ -29,6 +30,7 @@ class FovealMetadataBuilder(AttentionMetadataBuilder[FovealMetadata]):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        check_integer_caches(vllm_config)
 
     @classmethod
     def get_cudagraph_support(cls, vllm_config: Any, kv_cache_spec: Any) -> AttentionCGSupport:

@@ -9,6 +9,7 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 
 from foveal._api.cache import paged_attention
+from foveal._vllm.options import precision
 
 _ROWS_AT_ONCE = 512  # It bounds the scratch memory and the copy of the block table.
 
@@ -23,17 +24,11 @@ class Batch:
     max_query_len: int
 
 
-def cache_format(kv_cache_dtype: str, k_scale: Tensor, v_scale: Tensor) -> dict[str, Any]:
-    """foveal's options for a cache that vLLM describes so."""
-    if not kv_cache_dtype.startswith("fp8"):
-        return {}
-    return {"kv_cache_dtype": kv_cache_dtype, "k_scale": k_scale, "v_scale": v_scale}
-
-
 class PagedAttention:
     """`paged_attention` with the engine's settings. It is made while the model is built, when vLLM offers those."""
 
     def __init__(self) -> None:
+        self.precision = precision()
         self.invariant = bool(envs.VLLM_BATCH_INVARIANT)
         # A captured graph keeps the option, so it cannot follow the batch. The groups are found anew at each replay.
         self.share_prefixes = bool(get_current_vllm_config().cache_config.enable_prefix_caching) and not self.invariant
@@ -55,6 +50,7 @@ class PagedAttention:
             cu_seqlens_q=None if one_each else batch.query_start_loc,
             max_seqlen_q=batch.max_query_len,
             share_prefixes=self.share_prefixes,
+            precision=self.precision,
             deterministic=self.invariant,
             out=out,
             **options,

@@ -10,9 +10,8 @@ from vllm.v1.attention.backend import AttentionType
 from foveal._vllm import NAME
 
 
-def class_path(attn_selector_config: Any, num_heads: int | None = None) -> str:
-    """Stands in for a platform's `get_attn_backend_cls`."""
-    layer = attn_selector_config
+def class_path(layer: Any) -> str:
+    """Stands in for a platform's `get_attn_backend_cls`, whose `attn_selector_config` describes the layer."""
     module, name = ("mla", "FovealMLABackend") if layer.use_mla else ("backend", "FovealBackend")
     backend = getattr(importlib.import_module(f"{__package__}.{module}"), name)
     if current_platform.is_cuda() or current_platform.is_cpu():

@@ -5,11 +5,15 @@ import gc
 import os
 from dataclasses import dataclass
 
+import pytest
 import torch
 import transformers
 from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.config import PoolerConfig
 from vllm.platforms import current_platform
+
+from foveal._operations.attention import PAGED, VARLEN
+from harness.spies import spy
 
 if current_platform.is_cpu():  # A GPU's worker would start CUDA, which does not survive a fork.
     import vllm.v1.worker.cpu_worker  # noqa: F401
@@ -36,6 +40,8 @@ class Engine:
     backends: set[str]  # the modules of its layers' implementations
     counters: dict[str, float]
     graphs: int  # CUDA graphs of the whole model that were replayed
+    blocks: int  # of the cache
+    precisions: set[str]  # that foveal was given
 
 
 def _start(folder, graphs=None, compiled=False, invariant=False, scales=None, **options):
@@ -67,19 +73,20 @@ def _count_replays():
     return replays
 
 
-def _finish(llm, replays=()):
+def _finish(llm, replays=(), calls=()):
     import foveal
 
     foveal.synchronize()  # It raises what a kernel has found wrong, in vLLM's dummy batches too.
     backends = {base.__module__ for layer in _layers(llm) for base in type(layer.impl).__mro__}
     counters = {x.name.removeprefix("vllm:"): x.value for x in llm.get_metrics() if hasattr(x, "value")}
-    return Engine(backends, counters, len(replays))
+    blocks = llm.llm_engine.vllm_config.cache_config.num_gpu_blocks
+    return Engine(backends, counters, len(replays), blocks, {call["precision"] for call, _ in calls})
 
 
 def generate(folder, rounds, count, logprobs=True, **options):
     """Each round is a batch. Gives each prompt's tokens, its greedy ones, and their rows of log-probabilities."""
     llm = _start(folder, **options)
-    replays = _count_replays()
+    replays, calls = _count_replays(), spy(pytest.MonkeyPatch(), [PAGED, VARLEN])
     greedy = SamplingParams(
         temperature=0, max_tokens=count, ignore_eos=True, detokenize=False, logprobs=-1 if logprobs else None
     )
@@ -88,7 +95,7 @@ def generate(folder, rounds, count, logprobs=True, **options):
         output = result.outputs[0]
         rows = [[row[token].logprob for token in range(len(row))] for row in output.logprobs or ()]
         results.append((list(result.prompt_token_ids), list(output.token_ids), rows))
-    return results, _finish(llm, replays)
+    return results, _finish(llm, replays, calls)
 
 
 def embed(folder, prompts, **options):

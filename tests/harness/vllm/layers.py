@@ -11,10 +11,13 @@ import vllm
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.utils.torch_utils import STR_DTYPE_TO_TORCH_DTYPE
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends import registry
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 from vllm.v1.attention.selector import AttentionSelectorConfig
+from vllm.v1.kv_cache_interface import AttentionSpec, get_kv_quant_mode
 
 from foveal import _vllm
 from foveal._vllm.backend import FovealBackend
@@ -22,12 +25,23 @@ from foveal._vllm.backend import FovealBackend
 PAGE = 16
 
 
-def attend(sequences, counts, step=None, layer=None, invariant=False, padding=3, **options):
+def _cache(blocks, kv_heads, dim, dim_v, name, dtype):
+    """As vLLM allocates it, with pages that are padded to the size of other layers'."""
+    load_general_plugins()
+    stored = dtype if name == "auto" else STR_DTYPE_TO_TORCH_DTYPE[name]
+    shape = {"block_size": PAGE, "num_kv_heads": kv_heads, "head_size": dim, "head_size_v": dim_v}
+    spec = FovealBackend.customize_spec(AttentionSpec(**shape, dtype=stored, kv_quant_mode=get_kv_quant_mode(name)))
+    pages = torch.zeros(blocks, spec.page_size_bytes + 256, dtype=torch.uint8, device=current_platform.device_type)
+    return pages[:, :-256].view(stored).unflatten(1, (PAGE, kv_heads, -1)).transpose(1, 2)
+
+
+def attend(sequences, counts, step=None, layer=None, invariant=False, padding=3, foveal=None, **options):
     """Writes each sequence's (q, k, v) to a cache, and attends from its last `counts` queries, in a padded batch."""
     device = torch.device(current_platform.device_type)
     (_, heads, dim), (_, kv_heads, dim_v) = sequences[0][0].shape, sequences[0][2].shape
     dtype = sequences[0][0].dtype
-    with set_current_vllm_config(VllmConfig()), device, mock.patch("vllm.envs.VLLM_BATCH_INVARIANT", invariant):
+    config = VllmConfig(additional_config={} if foveal is None else {"foveal": foveal})
+    with set_current_vllm_config(config), device, mock.patch("vllm.envs.VLLM_BATCH_INVARIANT", invariant):
         impl = FovealBackend.get_impl_cls()(heads, dim, dim**-0.5, kv_heads, **options)
 
     def placed(values):
@@ -37,8 +51,7 @@ def attend(sequences, counts, step=None, layer=None, invariant=False, padding=3,
     layer = SimpleNamespace(**plain | placed(layer))
     pages = max(len(k) for _, k, _ in sequences) // PAGE + 1
     table = torch.randperm((len(sequences) + 1) * pages, dtype=torch.int32).view(-1, pages).to(device)
-    stored = torch.uint8 if "kv_cache_dtype" in options else dtype
-    cache = torch.zeros(table.numel(), PAGE, kv_heads, dim + dim_v, dtype=stored, device=device).transpose(1, 2)
+    cache = _cache(table.numel(), kv_heads, dim, dim_v, impl.kv_cache_dtype, dtype)
     for row, (_, k, v) in zip(table, sequences, strict=False):
         positions = torch.arange(len(k), device=device)
         slots = row[positions // PAGE] * PAGE + positions % PAGE
@@ -61,7 +74,7 @@ def attend(sequences, counts, step=None, layer=None, invariant=False, padding=3,
         slot_mapping=None,
         **placed(step),
     )
-    metadata = FovealBackend.get_builder_cls()(None, [], None, device).build(0, common)
+    metadata = FovealBackend.get_builder_cls()(None, [], config, device).build(0, common)
     out = impl.forward(layer, q, None, None, cache, metadata, q.new_empty(len(q), heads, dim_v))
     return [x.float().tolist() for x in out[:-padding].split(counts)]
 
@@ -74,6 +87,15 @@ def choose(name="FOVEAL", version=None, **layer):
     with mock.patch("vllm.__version__", version or vllm.__version__), set_current_vllm_config(VllmConfig()):
         config = AttentionSelectorConfig(**plain | layer)
         return current_platform.get_attn_backend_cls(backend, attn_selector_config=config, num_heads=None)
+
+
+def build_beside(backend, kv_cache_dtype):
+    """Starts the plug-in in a model that has a layer of a class of its own, with that back end."""
+    load_general_plugins()
+    config = VllmConfig()
+    layer = SimpleNamespace(kv_cache_dtype=kv_cache_dtype, get_attn_backend=lambda: resolve_obj_by_qualname(backend))
+    config.compilation_config.static_forward_context["layers.3"] = layer
+    FovealBackend.get_builder_cls()(None, [], config, None)
 
 
 def register_without_a_registry():

@@ -8,6 +8,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import foveal
+from harness import integers
+
 VOCABULARY, WINDOW, IMAGE_TOKENS = 128, 24, 16
 
 # Wide weights make the scores uneven, so that a wrong mask, cap or bias shows.
@@ -94,23 +97,35 @@ def log_probabilities(model, prompt, generated, **inputs):
     return logits[0, len(prompt) - 1 :].log_softmax(-1)
 
 
-def keep_cache_in(model, dtype, k_scale=1.0, v_scale=1.0):
-    """Rounds what a cache of that dtype would hold: the keys and values, or MLA's latents and rotated keys."""
+def as_float8(dtype, scale):
+    return lambda x: (x / scale).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype).to(x.dtype) * scale
 
-    def rounded(x, scale):
-        return (x / scale).clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype).to(x.dtype) * scale
+
+def as_integers(name):
+    def rounded(x):
+        rows = x.reshape(-1, 1, x.shape[-1])
+        caches = torch.empty(2, 1, len(rows), 1, foveal.cache_row_bytes(x.shape[-1], name), dtype=torch.uint8)
+        foveal.reshape_and_cache_flash(rows, rows, *caches, torch.arange(len(rows)), name)
+        return integers.decode(caches[0], name, x.shape[-1]).view(x.shape).to(x.dtype)
+
+    return rounded
+
+
+def round_cache(model, keys, values):
+    """Rounds what a cache would hold, with a function for each: the keys and values, or MLA's latents and its keys."""
 
     def attention(module, q, k, v, mask, scaling, **ignored):
         if rope := getattr(module, "qk_rope_head_dim", None):
-            k = torch.cat([k[..., :-rope], rounded(k[..., -rope:], k_scale)], -1)
+            pairs = k[..., -rope:].unflatten(-1, (2, -1)).mT  # vLLM keeps a pair's columns side by side.
+            k = torch.cat([k[..., :-rope], keys(pairs.flatten(-2)).view(pairs.shape).mT.flatten(-2)], -1)
         else:
-            k, v = rounded(k, k_scale), rounded(v, v_scale)
+            k, v = keys(k), values(v)
         out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True)
         return out.transpose(1, 2), None
 
     for path, module in model.named_modules():
         if path.endswith("kv_a_layernorm"):
-            module.register_forward_hook(lambda module, inputs, latents: rounded(latents, k_scale))
+            module.register_forward_hook(lambda module, inputs, latents: keys(latents))
     transformers.AttentionInterface.register("rounded", attention)
     model.set_attn_implementation("rounded")
     return model

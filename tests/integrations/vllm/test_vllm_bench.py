@@ -12,7 +12,7 @@ TINY = Size(
     {"dtype": "bfloat16", "max_model_len": 128, "max_num_seqs": 4, "kv_cache_memory_bytes": 8 << 20}
     | {"gpu_memory_utilization": 0.01, "compilation_config": {"mode": 0, "custom_ops": ["none"], "cudagraph_mode": 0}},
     warm_ups=[],
-    jobs=[Job("short", 2, 0, 8, 2), Job("long", 2, 64, 8, 2)],
+    jobs=[Job("short", 2, 0, 8, 2, precision="8bit"), Job("long", 2, 64, 8, 2)],
     peer=None if ON_GPU else "FOVEAL",
 )
 
@@ -22,6 +22,7 @@ def test_a_back_end_that_forgets_keys_is_found_out():
     ours.submit(call, "engine.forget_keys_before", 16).result()
     outcome = vllm_jobs.run("cuda", TINY, iter([ours, theirs]).__next__)
     short, long = outcome.summary.splitlines()
+    assert "short, 8bit" in short
     assert "ratio" in short
     assert "WRONG" in long
     assert outcome.failed

@@ -6,7 +6,7 @@ import torch
 from foveal import _vllm
 from harness import ROOT
 from harness.scripts import run_script
-from harness.vllm import call
+from harness.vllm import call, models
 from harness.vllm.processes import ON_GPU, needs_vllm, process
 
 DTYPE, TOLERANCE = (torch.bfloat16, 3e-2) if ON_GPU else (torch.float32, 1e-5)
@@ -30,13 +30,13 @@ def draw(lengths=LENGTHS, dim_v=64):
     return [[torch.randn(n, *shape).to(DTYPE) for shape in ((4, 64), (2, 64), (2, dim_v))] for n in lengths]
 
 
-def check(outputs, sequences, visible):
+def check(outputs, sequences, visible, tolerance=TOLERANCE):
     for b, (out, sequence) in enumerate(zip(outputs, sequences, strict=True)):
         q, k, v = (x.double().transpose(0, 1) for x in sequence)
         position = torch.arange(q.shape[1])
         mask = visible(b, position[:, None], position)
         expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(0, 1)
-        torch.testing.assert_close(torch.tensor(out).double(), expected[-len(out) :], atol=TOLERANCE, rtol=0)
+        torch.testing.assert_close(torch.tensor(out).double(), expected[-len(out) :], atol=tolerance, rtol=0)
 
 
 @needs_vllm
@@ -82,6 +82,45 @@ def test_a_scale_for_each_head_and_narrower_values(layers):
 
 
 @needs_vllm
+@pytest.mark.parametrize(("cache", "dim_v"), [("int8", 64), ("int4", 64), ("int8_int4", 64), ("int8_int4", 32)])
+def test_an_integer_cache(cache, dim_v, layers):
+    sequences, formats = draw(dim_v=dim_v), cache.split("_")
+    keys, values = models.as_integers(formats[0]), models.as_integers(formats[-1])
+    rounded = [(q, keys(k), values(v)) for q, k, v in sequences]
+    for counts in COUNTS, [1, 1, 1]:
+        outputs = layers("attend", sequences, counts, padding=1, kv_cache_dtype=cache)
+        check(outputs, rounded, lambda b, i, j: j <= i, 3e-2)  # The products may have bfloat16's precision.
+
+
+@needs_vllm
+def test_an_integer_cache_is_refused_where_it_would_be_misread(layers):
+    with pytest.raises(ValueError, match=r"int4 is a format of foveal's, and needs --attention-backend FOVEAL"):
+        layers("choose", None, kv_cache_dtype="int4")
+    with pytest.raises(ValueError, match="multiple of 32, but they have 48 and 64 columns"):
+        layers("attend", draw(dim_v=48), COUNTS, kv_cache_dtype="int8")
+    triton, mla = "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend", "foveal._vllm.mla.FovealMLABackend"
+    for backend, reason in (triton, "has a back end of its own, TRITON_ATTN"), (mla, ".* writes its cache itself"):
+        layers("build_beside", backend, "fp8")
+        with pytest.raises(ValueError, match=f"int8 cannot serve this model: layers.3 {reason}"):
+            layers("build_beside", backend, "int8")
+
+
+@needs_vllm
+@pytest.mark.parametrize(
+    ("options", "invariant", "message"),
+    [
+        ("8bit", False, "must be like .*, but is '8bit'"),
+        ({"precison": "8bit"}, False, "must be like .*precison"),
+        ({"precision": "int8"}, False, "must be in .*'8bit'.*, but is 'int8'"),
+        ({"precision": "8bit"}, True, "cannot be '8bit' with VLLM_BATCH_INVARIANT=1"),
+    ],
+)
+def test_bad_options_of_foveal(options, invariant, message, layers):
+    with pytest.raises(ValueError, match=f"--additional-config: .*{message}"):
+        layers("attend", draw(), COUNTS, invariant=invariant, foveal=options)
+
+
+@needs_vllm
 def test_an_invariant_query_has_the_same_bits_in_any_chunk_and_batch(layers):
     long, *others = draw((1300, 90, 41))
     (whole,) = layers("attend", [long], [1300], invariant=True)
@@ -108,6 +147,7 @@ def test_an_invariant_query_has_the_same_bits_in_any_chunk_and_batch(layers):
         ({"use_mla": True, "head_size": 576, "use_non_causal": True}, "non-causal"),
         ({"use_mla": True, "head_size": 576, "has_sliding_window": True}, "sliding window"),
         ({"use_mla": True, "head_size": 576, "kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype"),
+        ({"use_mla": True, "head_size": 576, "kv_cache_dtype": "int8_int4"}, "kv_cache_dtype"),
     ],
 )
 def test_a_refusal_gives_its_reason(layer, reason, layers):

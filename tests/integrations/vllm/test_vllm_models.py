@@ -34,11 +34,11 @@ def distance(ours, theirs):
     return torch.cat([torch.as_tensor(x) - torch.as_tensor(y) for x, y in zip(ours, theirs, strict=True)]).std().item()
 
 
-def check(function, arguments, error_of, peer=None, tolerance=2e-5, **options):
-    """Gives foveal's results, its engine, and the error that was allowed."""
+def check(function, arguments, error_of, peer=None, tolerance=2e-5, own=None, **options):
+    """Gives foveal's results, its engine, and the error that was allowed. The peer lacks the options in `own`."""
     options |= {"dtype": DTYPE}
     theirs = ON_GPU and start(function, *arguments, **options, attention_backend=peer)
-    results, engine = run(function, *arguments, **options)
+    results, engine = run(function, *arguments, **options, **own or {})
     assert {"foveal._vllm.backend", "foveal._vllm.mla"} & engine.backends
     error = error_of(results)
     print(f"\nfoveal is {error:.2e} from transformers")
@@ -62,6 +62,7 @@ def check_generation(folder, model, **options):
     results, engine, tolerance = check("engine.generate", (folder, ROUNDS, STEPS), error_from(model), **options)
     assert engine.counters["prefix_cache_hits"] >= 3 * 256
     assert engine.graphs or not ON_GPU
+    assert engine.precisions == {"full"}
     return results, engine, tolerance
 
 
@@ -114,10 +115,33 @@ def test_an_fp8_cache(name, cache, scales, peer, tmp_path):
     if ON_GPU and cache == "fp8_e5m2":
         pytest.skip("vLLM's own back ends read e5m2 only with FlashInfer")
     model = models.save(name, tmp_path)
-    models.keep_cache_in(model, torch.float8_e5m2 if cache == "fp8_e5m2" else torch.float8_e4m3fn, *scales)
+    dtype = torch.float8_e5m2 if cache == "fp8_e5m2" else torch.float8_e4m3fn
+    models.round_cache(model, *(models.as_float8(dtype, scale) for scale in scales))
     # A difference in a key's last bit may round it to another of fp8's few values.
     results, *_ = check_generation(tmp_path, model, kv_cache_dtype=cache, scales=scales, peer=peer, tolerance=2e-3)
     assert error_from(models.build(name))(results) > (error_from(model)(results) if ON_GPU else 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("name", "cache", "token_bytes"), [("llama", "int8_int4", 2 * 2 * (68 + 40)), ("deepseek_v3", "int8", 2 * 612)]
+)
+def test_an_integer_cache(name, cache, token_bytes, tmp_path):
+    formats, memory = cache.split("_"), 4 << 20
+    model = models.save(name, tmp_path)
+    models.round_cache(model, models.as_integers(formats[0]), models.as_integers(formats[-1]))
+    options = {"own": {"kv_cache_dtype": cache}, "kv_cache_memory_bytes": memory}
+    results, engine, tolerance = check_generation(tmp_path, model, tolerance=1e-2, **options)
+    assert engine.blocks == memory // (16 * token_bytes)
+    if "int4" in formats and not ON_GPU:
+        assert error_from(models.build(name))(results) > 2 * tolerance
+
+
+def test_8_bits_reach_prefill_and_decoding(tmp_path):
+    """MLA takes a prompt to attention_varlen, and the rest to paged_attention."""
+    model = models.save("deepseek_v3", tmp_path)
+    own = {"additional_config": {"foveal": {"precision": "8bit"}}}
+    _, engine, _ = check("engine.generate", (tmp_path, ROUNDS[:1], 2), error_from(model), tolerance=0.03, own=own)
+    assert engine.precisions == {"8bit"}
 
 
 def test_a_draft_model(tmp_path):
