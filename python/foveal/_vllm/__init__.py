@@ -30,10 +30,9 @@ def _registered() -> Any:
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-    from foveal._vllm import formats
-
     if NAME in AttentionBackendEnum.__members__:
         return AttentionBackendEnum[NAME]
+    formats = importlib.import_module(f"{__name__}.formats")
     platforms_choice = current_platform.get_attn_backend_cls
     formats.register()
     register_backend(NAME, f"{__name__}.backend.FovealBackend")
