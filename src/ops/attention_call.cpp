@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "base/log.h"
 #include "base/numbers.h"
 #include "problem/overlap.h"
 
@@ -153,6 +154,10 @@ void AttentionCall::take_chosen_keys(const TensorView& indices, int64_t block) {
   if (chosen.lists.column_stride == 0) chosen.count = std::min<int64_t>(count, 1);  // The rest are repeats.
   if (is_empty(indices)) chosen = {.lists = {.dtype = indices.dtype}};
   problem_.chosen = chosen;
+  if (problem_.precision == Precision::eight_bit) {
+    log("passed over 8 bits: the call has chosen keys");
+    problem_.precision = Precision::full;
+  }
 }
 
 void AttentionCall::take_functions(const CommonOptions& options,

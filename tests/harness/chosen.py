@@ -9,15 +9,11 @@ import foveal
 
 # The back ends that have no kernels for chosen keys, by how their kernels' names begin.
 WITHOUT_FORWARD = [
-    "cpu",
-    # ---
     "cuda",
     # ---
     "metal",
 ]
 WITHOUT_BACKWARD = [
-    "cpu",
-    # ---
     "cuda",
     # ---
     "metal",

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <stdexcept>
 
 #include "backends/cpu/backward/worker.h"
 #include "backends/cpu/common/score_params.h"
@@ -34,6 +33,7 @@ void note_plan(const Isa& isa, const Plan& plan, std::string_view suffix) {
     text.append(" ").append(family->name);
     if (family != families().front() && logging()) log_passed_over(plan.problem, isa, sequence->workload());
   }
+  if (plan.problem.chosen) text.append(" chosen");
   if (plan.split()) text.append(" split");
   note_kernel(text.append(suffix));
 }
@@ -54,8 +54,6 @@ std::unique_ptr<const Programs> programs_of(const Plan& plan, const Isa& isa) {
 }  // namespace
 
 void attention(const AttentionProblem& problem) {
-  if (problem.chosen)
-    throw std::invalid_argument("attention: indices is set, but the CPU has no kernel for chosen keys");
   const FloatMode mode;
   const Isa& isa = isa_for_attention(problem.dtype);
   const BlockLists lists(problem, isa, num_threads());
@@ -75,8 +73,6 @@ void attention(const AttentionProblem& problem) {
 }
 
 void attention_backward(const BackwardProblem& problem) {
-  if (problem.chosen)
-    throw std::invalid_argument("attention_backward: indices is set, but the CPU has no kernel for chosen keys");
   const FloatMode mode;
   const Isa& isa = isa_for_attention(problem.dtype);
   const BlockLists lists(problem, isa, num_threads());

@@ -101,15 +101,16 @@ void BackwardEpilogue::store_dq(const BackwardWorkTile& work, int64_t tile, floa
   });
 }
 
-void BackwardEpilogue::store_dkv(const BackwardWorkTile& work, int64_t begin, int64_t end, KvAccumulators acc) const {
+void BackwardEpilogue::store_dkv(const BackwardWorkTile& work, int64_t begin, int64_t end, KvAccumulators acc,
+                                 const int32_t* listed) const {
   const Sequence& sequence = work.plan->sequence;
   const int64_t keys = end - begin;
   const auto store = [&](const Strided& tensor, int64_t columns, float factor, float* rows, int64_t workspace_offset) {
     if (!reduce(work.dkv_ticket, workspace_offset, rows, keys * padded_columns(columns))) return;
     write_scaled(kernels_, rows, keys, factor, [&](int64_t key, int count, int64_t* offsets) {
-      for (int i = 0; i < count; ++i) offsets[i] = i * tensor.row_stride;
-      const int64_t origin = tensor.offset(sequence.batch, sequence.first_k + begin + key, work.kv_head);
-      return rows_of(tensor, origin, offsets, count, columns);
+      for (int64_t i = 0, at = begin + key; i < count; ++i, ++at)
+        offsets[i] = (listed != nullptr ? listed[at] : at) * tensor.row_stride;
+      return rows_of(tensor, tensor.offset(sequence.batch, sequence.first_k, work.kv_head), offsets, count, columns);
     });
   };
   const TicketLock lock(*this, work.dkv_ticket);

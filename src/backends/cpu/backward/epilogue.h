@@ -27,7 +27,9 @@ class BackwardEpilogue {
   /// Takes one of the work tile's query tiles, as padded rows.
   void store_dq(const BackwardWorkTile& work, int64_t tile, float* acc) const;
   /// Takes the keys from `begin` to `end`. Those must be all the work tile's if they are part of a reduction.
-  void store_dkv(const BackwardWorkTile& work, int64_t begin, int64_t end, KvAccumulators acc) const;
+  /// With `listed`, the two are places in that list of keys.
+  void store_dkv(const BackwardWorkTile& work, int64_t begin, int64_t end, KvAccumulators acc,
+                 const int32_t* listed = nullptr) const;
   void add_grad_mask(const BackwardWorkTile& work, const float* acc) const;
   void add_captured(const BackwardWorkTile& work, CapturedGradients& sums) const;
 

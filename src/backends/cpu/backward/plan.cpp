@@ -2,11 +2,13 @@
 #include "backends/cpu/backward/plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <queue>
 #include <utility>
 
 #include "backends/cpu/common/addressing.h"
+#include "backends/cpu/masks/chosen_list.h"
 
 namespace foveal::cpu {
 namespace {
@@ -46,13 +48,17 @@ float estimate_cost(const AttentionProblem& problem, const BackwardWorkTile& wor
   constexpr int kSamples = 4;
   const Sequence& sequence = work.plan->sequence;
   const int64_t rows = work.end_row - work.first_row, group = problem.heads / problem.kv_heads;
+  const auto keys = static_cast<double>(work.end_key - work.first_key);
+  if (const ChosenTiles& chosen = work.plan->chosen) {
+    const double share = keys / static_cast<double>(std::max<int64_t>(work.plan->end_key - work.plan->first_key, 1));
+    return static_cast<float>(cost_of(rows, keys, share * static_cast<double>(chosen.keys)));
+  }
   int64_t visible = 0;
   for (int i = 0; i < kSamples; ++i) {
     const int64_t query = (work.first_row + rows * (2 * i + 1) / (2 * kSamples)) / group;
     visible += std::max<int64_t>(0, std::min(work.end_key, sequence.end_key(problem, query)) -
                                         std::max(work.first_key, sequence.first_key(problem, query)));
   }
-  const auto keys = static_cast<double>(work.end_key - work.first_key);
   const double listed = reach_of(problem, work).blocks.density({work.first_key, work.end_key}) * keys;
   return static_cast<float>(cost_of(rows, keys, std::min(static_cast<double>(visible) / kSamples, listed)));
 }
@@ -80,6 +86,7 @@ Grid choose_grid(const BackwardPlan& plan, const BackwardWorkTile& head, double 
     constexpr int64_t kMaxRows = 576, kMaxKeys = 576;
     grid = {ceil_div(rows, kMaxRows), std::min(finest.keys, ceil_div(keys, kMaxKeys))};
   }
+  if (head.plan->chosen) return grid;
   const auto band = static_cast<double>(plan.problem.window_left + plan.problem.window_right + 1);
   while (head.cost > allowed) {
     const double height = static_cast<double>(rows) / grid.rows, width = static_cast<double>(keys) / grid.keys;
@@ -101,7 +108,7 @@ void add_work_tiles(BackwardPlan& plan, const BackwardWorkTile& head, Grid grid)
   if (grid.rows == 1 && grid.keys == 1) return plan.work_tiles.push_back(head);
   const AttentionProblem& problem = plan.problem;
   const int64_t dim = padded_columns(problem.dim), dim_v = padded_columns(problem.dim_v);
-  const Partition rows{head.end_row, grid.rows, plan.lanes};
+  const Partition rows{head.end_row, grid.rows, plan.row_unit(*head.plan)};
   const Partition keys{head.end_key - head.first_key, grid.keys, head.plan->block_keys};
   const auto first_dkv_reduction = static_cast<int32_t>(plan.reductions.size());
   for (int64_t j = 0; j < grid.keys; ++j) add_reduction(plan, 1, (keys.start(j + 1) - keys.start(j)) * (dim + dim_v));
@@ -121,7 +128,7 @@ void add_work_tiles(BackwardPlan& plan, const BackwardWorkTile& head, Grid grid)
     cell.first_row = rows.start(i);
     cell.end_row = rows.start(i + 1);
     const int64_t height = cell.end_row - cell.first_row;
-    cell.dq_ticket = add_reduction(plan, plan.query_tiles(height).parts, height * dim);
+    cell.dq_ticket = add_reduction(plan, plan.query_tiles(cell).parts, height * dim);
     const Reach reach = reach_of(problem, cell);
     const int64_t begin = reach.keys.begin - head.first_key, end = reach.keys.end - head.first_key;
     const size_t earlier_tiles = plan.work_tiles.size();
@@ -149,10 +156,31 @@ void add_work_tiles(BackwardPlan& plan, const BackwardWorkTile& head, Grid grid)
   }
 }
 
+/// With chosen keys a head is divided by its keys alone, so that each work tile has its keys' gradients to itself.
+void add_key_ranges(BackwardPlan& plan, const BackwardWorkTile& head, double allowed) {
+  constexpr int64_t kMinListKeys = 32;
+  const auto parts =
+      std::min(static_cast<int64_t>(std::ceil(head.cost / allowed)), head.plan->chosen.keys / kMinListKeys);
+  if (parts < 2) return plan.work_tiles.push_back(head);
+  const std::vector<int64_t> bounds =
+      divide_chosen_keys(plan.problem, head.plan->sequence, head.kv_head, {head.first_key, head.end_key}, parts);
+  BackwardWorkTile part = head;
+  part.cost /= static_cast<float>(bounds.size() - 1);
+  part.dq_ticket = add_reduction(plan, plan.query_tiles(head).parts, head.end_row * padded_columns(plan.problem.dim));
+  // The last keys go first. Under the causal rule they are quickest through the early queries, so none waits for them.
+  for (size_t end = bounds.size() - 1; end > 0; --end, ++part.diagonal) {
+    part.first_key = bounds[end - 1];
+    part.end_key = bounds[end];
+    part.clears_hidden_keys = end == 1;
+    plan.work_tiles.push_back(part);
+  }
+}
+
 /// Whether a window or a mask hides most of a head's scores. Dividing such a head is dear, since each cell packs and
 /// reduces all its rows and keys for the few scores that they have there.
 bool is_sparse(const BackwardWorkTile& head) {
-  return 4 * head.cost < static_cast<float>(head.end_row) * static_cast<float>(head.end_key - head.first_key);
+  return head.plan->chosen ||
+         4 * head.cost < static_cast<float>(head.end_row) * static_cast<float>(head.end_key - head.first_key);
 }
 
 /// Whether the threads would finish at about the same time if no head were divided.
@@ -176,8 +204,11 @@ bool whole_heads_balance(const BackwardPlan& plan, const std::vector<BackwardWor
 void tile_heads(BackwardPlan& plan, const std::vector<BackwardWorkTile>& sequences, double cost) {
   constexpr double kEfficientCell = 384 * 384, kMinCell = 96 * 96, kFewCells = 4, kManyCells = 16;
   const double per_thread = cost / plan.threads;
-  const double smallest =
-      std::max(std::clamp(kEfficientCell, per_thread / kManyCells, per_thread / kFewCells), kMinCell);
+  // Each range of chosen keys packs all the rows again.
+  const double efficient = plan.problem.chosen
+                               ? per_thread / 1.99
+                               : std::clamp(kEfficientCell, per_thread / kManyCells, per_thread / kFewCells);
+  const double smallest = std::max(efficient, kMinCell);
 
   const BackwardProblem& problem = plan.problem;
   const bool by_batch = problem.grad_mask.batch_stride != 0, by_head = problem.grad_mask.head_stride != 0;
@@ -202,7 +233,9 @@ void tile_heads(BackwardPlan& plan, const std::vector<BackwardWorkTile>& sequenc
       constexpr double kRounding = 1.001;
       const bool whole = plan.threads == 1 || (balanced && is_sparse(head));
       const double allowed = whole ? head.cost : std::max(kRounding * cost / (plan.threads - 1), smallest);
-      add_work_tiles(plan, head, choose_grid(plan, head, allowed));
+      const Grid grid = choose_grid(plan, head, allowed);
+      problem.chosen&& grid.rows* grid.keys == 1 ? add_key_ranges(plan, head, allowed)
+                                                 : add_work_tiles(plan, head, grid);
     }
   }
 }
@@ -241,7 +274,10 @@ void measure_scratch(BackwardPlan& plan) {
   for (const BackwardWorkTile& work : plan.work_tiles) {
     plan.max_rows = std::max(plan.max_rows, std::min<int64_t>(work.end_row - work.first_row, plan.tiles.queries));
     plan.max_query_tiles = std::max(plan.max_query_tiles, plan.query_tiles(work).parts);
-    const int64_t keys = plan.streams_dkv(work) ? work.plan->block_keys : work.end_key - work.first_key;
+    plan.max_keys = std::max(plan.max_keys, work.end_key - work.first_key);
+    int64_t keys = plan.streams_dkv(work) ? work.plan->block_keys : work.end_key - work.first_key;
+    if (plan.problem.chosen && work.dkv_ticket.alone())
+      keys = most_chosen_keys(*plan.problem.chosen, work.plan->sequence.queries, keys);
     plan.max_dkv_keys = std::max(plan.max_dkv_keys, keys);
     plan.max_mask_floats = std::max(plan.max_mask_floats, plan.mask_rows(work) * BackwardPlan::mask_stride(work));
   }
@@ -261,7 +297,7 @@ BackwardPlan plan_backward(const BackwardProblem& problem, const Isa& isa, int t
   const int lanes = isa.kernels->lanes;
   if (forced) check_tiles(*forced, lanes);
   const Tiles tiles = forced.value_or(preferred_tiles(problem));
-  BackwardPlan plan{.problem = problem, .lanes = lanes, .tiles = {tiles.queries, kMaxLanes}};
+  BackwardPlan plan{.problem = problem, .lanes = lanes, .tiles = {problem.chosen ? 0 : tiles.queries, kMaxLanes}};
   // Work tiles point into it.
   plan.sequences.reserve(sequence_count(problem));
 
@@ -271,7 +307,11 @@ BackwardPlan plan_backward(const BackwardProblem& problem, const Isa& isa, int t
     const BackwardSequence planned = plan_with_keys(problem, index, isa, lists.of(index));
     if (planned.rows == 0 && planned.keys == 0) continue;
     BackwardSequence& sequence = plan.sequences.emplace_back(planned);
-    sequence.block_keys = forced ? tiles.keys : even_block_keys(sequence, tiles.keys);
+    sequence.block_keys = forced || sequence.chosen ? tiles.keys : even_block_keys(sequence, tiles.keys);
+    if (sequence.chosen) {
+      plan.tiles.queries = std::max(plan.tiles.queries, static_cast<int>(sequence.chosen.rows));
+      plan.list_queries = std::max(plan.list_queries, sequence.chosen.queries);
+    }
     plan.tiles.keys = std::max(plan.tiles.keys, sequence.block_keys);
     BackwardWorkTile& head = first_heads.emplace_back(BackwardWorkTile{.plan = &sequence,
                                                                        .end_row = sequence.rows,

@@ -57,6 +57,8 @@ struct BackwardPlan {
   int64_t max_rows = 0;              ///< In one query tile
   int64_t max_query_tiles = 0;       ///< In one work tile
   int64_t max_dkv_keys = 0;          ///< Keys whose accumulators of dK and dV one work tile holds at once
+  int64_t max_keys = 0;              ///< In one work tile
+  int64_t list_queries = 0;          ///< The most that share a list of chosen keys
   int64_t max_mask_floats = 0;       ///< In one work tile's accumulator of the mask's gradient
   int64_t counters = 0, floats = 0;  ///< For all the reductions
   std::vector<BackwardSequence> sequences;
@@ -68,11 +70,15 @@ struct BackwardPlan {
   bool accumulates_mask() const { return problem.grad_mask && !mask_shifts_rows(problem); }
   bool accumulates_captured() const { return problem.variant != nullptr && !problem.variant->differentiated.empty(); }
 
-  Partition query_tiles(int64_t rows) const { return Partition::at_most(rows, tiles.queries, lanes); }
-  Partition query_tiles(const BackwardWorkTile& work) const { return query_tiles(work.end_row - work.first_row); }
+  /// Work tiles and query tiles start at multiples of this many rows.
+  int64_t row_unit(const SequencePlan& sequence) const { return sequence.chosen ? sequence.chosen.rows : lanes; }
+  Partition query_tiles(const BackwardWorkTile& work) const {
+    const int64_t unit = row_unit(*work.plan);
+    return Partition::at_most(work.end_row - work.first_row, work.plan->chosen ? unit : tiles.queries, unit);
+  }
   /// Whether dK and dV of each block are complete before the next is begun, so that one block's accumulators suffice.
   bool streams_dkv(const BackwardWorkTile& work) const {
-    return work.dkv_ticket.alone() && work.end_row - work.first_row <= tiles.queries;
+    return !problem.chosen && work.dkv_ticket.alone() && work.end_row - work.first_row <= tiles.queries;
   }
 
   /// A work tile accumulates the mask's gradient in this many rows, and its row r goes to r modulo that.

@@ -17,6 +17,7 @@ void QueryTile::allocate(Arena& arena) {
   arena.take(grad_out_columns_, rows * dim_v);
   arena.take(grad_q_, rows * dim);
   arena.take(staging_, (panel_rows + kOverrun) * std::max(dim, dim_v));
+  arena.take(delta_staging_, int64_t{kMaxDecodeRows} * (kMaxDecodeRows + kMaxLanes));
 }
 
 void QueryTile::load(const BackwardWorkTile& work, int64_t first_row, int rows) {
@@ -117,7 +118,7 @@ void QueryTile::finish_delta(BackwardPanel& each, const bool* has_keys) const {
   const Rows outs = each.rows(problem_, *work_->plan).in(problem_.out, problem_.dim_v, offsets);
   kernel_->pack_keys(outs, staging_);
 
-  alignas(64) float products[kMaxLanes * kMaxPanelRows], staging[kMaxLanes * kMaxLanes] = {};
+  alignas(64) float products[kMaxDecodeRows * kMaxPanelRows];
   PrefetchStack nothing{};
   const int batch = kernel_->row_alignment;
   for (int first = 0; first < rows; first += batch) {
@@ -130,7 +131,7 @@ void QueryTile::finish_delta(BackwardPanel& each, const bool* has_keys) const {
                           .counts = {count, count, count},
                           .prefetch = &nothing,
                           .scores = products,
-                          .staging = staging});
+                          .staging = delta_staging_});
     for (int i = 0; i < count; ++i) {
       if (has_keys[first + i]) each.stats.delta[first + i] += products[i * panel_rows + i];
     }

@@ -59,7 +59,7 @@ class QueryTile {
   BackwardPanel* panels_ = nullptr;
   PanelGroup* groups_ = nullptr;
   float *queries_ = nullptr, *grad_out_ = nullptr, *query_columns_ = nullptr, *grad_out_columns_ = nullptr;
-  float *grad_q_ = nullptr, *staging_ = nullptr;
+  float *grad_q_ = nullptr, *staging_ = nullptr, *delta_staging_ = nullptr;
 };
 
 }  // namespace foveal::cpu

@@ -33,7 +33,8 @@ BackwardWorker::BackwardWorker(const BackwardPlan& plan, const Kernels& kernels,
 void BackwardWorker::allocate(Arena& arena) {
   const int64_t dim = padded_columns(problem_.dim), dim_v = padded_columns(problem_.dim_v);
   queries_.allocate(arena);
-  blocks_.allocate(arena, plan_.tiles.keys);
+  blocks_.allocate(arena, plan_.tiles.keys, plan_.list_queries);
+  slots_.allocate(arena);
   grad_k_rows_.allocate(arena, std::min<int64_t>(plan_.tiles.keys, problem_.seq_k));
   grad_v_rows_.allocate(arena, std::min<int64_t>(plan_.tiles.keys, problem_.seq_k));
   arena.take(prefetch_offsets_, kPrefetchedTensors * plan_.max_rows);
@@ -43,11 +44,12 @@ void BackwardWorker::allocate(Arena& arena) {
   arena.take(grad_scores_, kGroupPanels * panel_floats_);
   arena.take(groups_, ceil_div<int64_t>(plan_.max_rows, int64_t{kGroupPanels} * plan_.panel_rows()));
   arena.take(listed_.keys, plan_.tiles.keys + kMaxLanes);
-  arena.take(listed_.lanes, plan_.tiles.keys + kMaxLanes);
+  arena.take(listed_.seen_by, plan_.tiles.keys + kMaxLanes);
   arena.take(staging_, panel_floats_);
   arena.take(bias_, problem_.mask ? panel_floats_ : 0);
-  arena.take(dkv_.grad_k, (plan_.max_dkv_keys + kOverrun) * dim);
-  arena.take(dkv_.grad_v, (plan_.max_dkv_keys + kOverrun) * dim_v);
+  const int64_t dkv_rows = problem_.chosen ? 0 : plan_.max_dkv_keys + kOverrun;
+  arena.take(dkv_.grad_k, dkv_rows * dim);
+  arena.take(dkv_.grad_v, dkv_rows * dim_v);
   arena.take(grad_mask_, plan_.max_mask_floats);
   if (programs_ != nullptr) functions_ = programs_->for_thread(arena, plan_.tiles.keys);
   functions_.captured = &captured_;
@@ -87,15 +89,15 @@ void BackwardWorker::find_final_ends() {
 void BackwardWorker::run(const BackwardWorkTile& work) {
   work_ = &work;
   dkv_first_key_ = cleared_end_ = stored_end_ = work.first_key;
-  find_final_ends();
+  problem_.chosen ? slots_.start(work) : find_final_ends();
   std::fill_n(grad_mask_, plan_.mask_rows(work) * BackwardPlan::mask_stride(work), 0.0f);
 
   for (int64_t tile = 0; tile < plan_.query_tiles(work).parts; ++tile) {
-    run_query_tile(tile);
+    problem_.chosen ? run_chosen_tile(tile) : run_query_tile(tile);
     epilogue_.store_dq(work, tile, queries_.grad_q());
   }
   if (plan_.streams_dkv(work)) skip_to(work.end_key);
-  store_dkv(work.end_key);
+  problem_.chosen ? slots_.store(epilogue_) : store_dkv(work.end_key);
   if (plan_.accumulates_mask()) epilogue_.add_grad_mask(work, grad_mask_);
   if (plan_.accumulates_captured()) epilogue_.add_captured(work, captured_);
   if (work.clears_hidden_keys) epilogue_.clear_hidden_keys(work);
@@ -138,6 +140,22 @@ void BackwardWorker::run_query_tile(int64_t tile) {
   }
 }
 
+void BackwardWorker::run_chosen_tile(int64_t tile) {
+  const BackwardWorkTile& work = *work_;
+  const Extent extent = extent_of(work, tile);
+  const int64_t end = blocks_.list_chosen(*work.plan, work.kv_head, {extent.first_row, extent.first_row + extent.rows},
+                                          {work.first_key, work.end_key});
+  queries_.load(work, extent.first_row, extent.rows);
+  for (KvBlock block = blocks_.at(*work.plan, work.kv_head, 0, end); block.keys.count > 0;) {
+    const KvBlock next = blocks_.at(*work.plan, work.kv_head, block.place + block.keys.count, end);
+    prefetch_.clear();
+    if (!blocks_.values_in_keys()) prefetch_.push(next.values);
+    prefetch_.push(next.keys);
+    run_block(block, slots_.find(block, prefetch_));
+    block = next;
+  }
+}
+
 /// Prefetches this query tile's grad_q and the next one's first inputs, which with short sequences would otherwise take
 /// much of the time.
 void BackwardWorker::prefetch_after(int64_t tile) {
@@ -165,12 +183,12 @@ void BackwardWorker::prefetch_after(int64_t tile) {
   if (work_->dq_ticket.alone()) push(*work_, extent, problem_.grad_q, problem_.dim);
 }
 
-void BackwardWorker::run_block(const KvBlock& block) {
+void BackwardWorker::run_block(const KvBlock& block, const int32_t* slots) {
   int64_t keys = 0;
   BackwardGroup* end = groups_;
   for (const PanelGroup& rows : queries_.groups()) {
     if (!rows.has_keys) continue;
-    keys += bind(rows, block, *end);
+    keys += bind(rows, block, slots, *end);
     const auto has_keys = [](const Step& step) { return step.begin < step.end; };
     if (std::any_of(end->steps, end->steps + end->panels, has_keys)) ++end;
   }
@@ -187,8 +205,8 @@ void BackwardWorker::run_block(const KvBlock& block) {
 }
 
 /// Fills in a group for the kernel, and returns its work as QueryPanel::bind does.
-int BackwardWorker::bind(const PanelGroup& rows, const KvBlock& block, BackwardGroup& group) {
-  const KvAccumulators dkv = dkv_at(block.first_key - dkv_first_key_);
+int BackwardWorker::bind(const PanelGroup& rows, const KvBlock& block, const int32_t* slots, BackwardGroup& group) {
+  const KvAccumulators dkv = slots != nullptr ? slots_.accumulators() : dkv_at(block.first_key - dkv_first_key_);
   const int64_t margin = int64_t{kOverrun} * plan_.panel_rows();
   group = {.kernel = work_->plan->family_plan.kernel,
            .panels = static_cast<int>(rows.panels.size()),
@@ -198,6 +216,7 @@ int BackwardWorker::bind(const PanelGroup& rows, const KvBlock& block, BackwardG
            .keys = key_columns_,
            .grad_k = dkv.grad_k,
            .grad_v = dkv.grad_v,
+           .slots = slots,
            .staging = staging_};
   // The gathered kernel finishes a vector of rows before it starts the next, so all its panels share their scratch.
   const bool gathered = work_->plan->gathered();
@@ -211,7 +230,7 @@ int BackwardWorker::bind(const PanelGroup& rows, const KvBlock& block, BackwardG
                            .scores = scores_ + scratch,
                            .bias = bias_,
                            .functions = programs_ != nullptr ? &functions_ : nullptr,
-                           .listed = gathered ? listed_ : ListedKeys{}},
+                           .listed = gathered ? listed_ : block.listed},
                           &panel.stats,
                           panel.grad_out,
                           grad_scores_ + scratch,

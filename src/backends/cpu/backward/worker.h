@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cpu/backward/epilogue.h"
+#include "backends/cpu/backward/key_slots.h"
 #include "backends/cpu/backward/query_tile.h"
 #include "backends/cpu/common/kv_blocks.h"
 #include "backends/cpu/common/prefetch_list.h"
@@ -34,9 +35,11 @@ class BackwardWorker {
   void find_final_ends();
   void run(const BackwardWorkTile& work);
   void run_query_tile(int64_t tile);
+  void run_chosen_tile(int64_t tile);
   void prefetch_after(int64_t tile);
-  void run_block(const KvBlock& block);
-  int bind(const PanelGroup& rows, const KvBlock& block, BackwardGroup& group);
+  /// See BackwardGroup for the slots.
+  void run_block(const KvBlock& block, const int32_t* slots = nullptr);
+  int bind(const PanelGroup& rows, const KvBlock& block, const int32_t* slots, BackwardGroup& group);
   void skip_to(int64_t key);
   void store_dkv(int64_t end);
   KvAccumulators dkv_at(int64_t index) const;
@@ -63,6 +66,7 @@ class BackwardWorker {
   BackwardGroup* groups_ = nullptr;
   ListedKeys listed_{};
   KvAccumulators dkv_{};
+  KeySlots slots_{plan_};
   int64_t* prefetch_offsets_ = nullptr;
   ScoreFunctions functions_{};
   CapturedGradients captured_;

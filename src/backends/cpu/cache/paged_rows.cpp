@@ -36,20 +36,38 @@ void PagedRows::allocate(Arena& arena, int64_t keys) {
   for (int64_t key = 0; copy_offsets_ != nullptr && key < keys; ++key) copy_offsets_[key] = key * columns_;
 }
 
-Rows PagedRows::at(const Sequence& sequence, int64_t kv_head, int64_t begin, int64_t count) {
+template <class Runs>
+Rows PagedRows::from_runs(const Sequence& sequence, int64_t kv_head, const Runs& runs) {
   const int64_t first = ring_index_ * keys_;
   int64_t* const offsets = offsets_ + first;
   ring_index_ = (ring_index_ + 1) % kLiveBlocks;
-  for (int64_t key = 0, page = begin / paging_.page, slot = begin % paging_.page; key < count; ++page, slot = 0) {
+  int64_t key = 0;
+  runs([&](int64_t page, int64_t slot, int64_t run) {
     const int64_t start = paging_.block(sequence.batch, page) * form_.block_stride;
-    const int64_t run = std::min(paging_.page - slot, count - key);
     for (int64_t i = 0; i < run; ++i) offsets[key + i] = start + (slot + i) * cache_.row_stride;
     for (int64_t i = 0; interleaved_ && i < run; ++i) footprints_[first + key + i] = start + (slot + i) * columns_;
     key += run;
-  }
-  Rows rows = rows_of(cache_, kv_head * cache_.head_stride, offsets, count, columns_);
+  });
+  Rows rows = rows_of(cache_, kv_head * cache_.head_stride, offsets, key, columns_);
   if (form_.integers) rows.integers = static_cast<uint8_t>(*form_.integers);
   return rows;
+}
+
+Rows PagedRows::at(const Sequence& sequence, int64_t kv_head, int64_t begin, int64_t count) {
+  return from_runs(sequence, kv_head, [&](const auto& add) {
+    for (int64_t key = 0, page = begin / paging_.page, slot = begin % paging_.page; key < count; ++page, slot = 0) {
+      const int64_t run = std::min(paging_.page - slot, count - key);
+      add(page, slot, run);
+      key += run;
+    }
+  });
+}
+
+Rows PagedRows::at(const Sequence& sequence, int64_t kv_head, const int32_t* keys, int64_t count) {
+  const auto page = static_cast<int32_t>(std::min(paging_.page, kMaxLength));  // 32 bits divide faster.
+  return from_runs(sequence, kv_head, [&](const auto& add) {
+    for (int64_t i = 0; i < count; ++i) add(keys[i] / page, keys[i] % page, 1);
+  });
 }
 
 Rows PagedRows::footprint(Rows rows) const {

@@ -19,6 +19,8 @@ class PagedRows {
 
   /// Where the rows start in the cache. They stay valid through the next kLiveBlocks - 1 calls.
   Rows at(const Sequence& sequence, int64_t kv_head, int64_t begin, int64_t count);
+  /// The same for listed keys.
+  Rows at(const Sequence& sequence, int64_t kv_head, const int32_t* keys, int64_t count);
 
   /// What to prefetch for rows from `at`. Where a page interleaves its rows, as a split cache's does, each row stands
   /// for an equal contiguous part of the page. Integer rows become their bytes.
@@ -37,6 +39,10 @@ class PagedRows {
  private:
   /// The offsets of this many blocks are kept in a ring: a work tile's last three, and the next one's first.
   static constexpr int kLiveBlocks = 4;
+
+  /// Takes the ring's next offsets. runs(add) calls add(page, slot, keys) for each run of keys within a page.
+  template <class Runs>
+  Rows from_runs(const Sequence& sequence, int64_t kv_head, const Runs& runs);
 
   const Paging& paging_;
   const Strided& cache_;

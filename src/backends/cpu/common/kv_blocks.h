@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "backends/cpu/cache/paged_rows.h"
 #include "backends/cpu/common/addressing.h"
 #include "backends/cpu/common/tiling.h"
+#include "backends/cpu/masks/chosen_list.h"
 #include "problem/layout.h"
 
 namespace foveal::cpu {
@@ -22,6 +24,19 @@ class DenseRows {
     for (int64_t key = 0; offsets_ != nullptr && key < keys; ++key) offsets_[key] = key * tensor_.row_stride;
   }
 
+  /// In place of `allocate`, for rows at listed keys.
+  void allocate_for_lists(Arena& arena, int64_t keys) {
+    arena.take(offsets_, 2 * keys);
+    other_offsets_ = offsets_ != nullptr ? offsets_ + keys : nullptr;
+  }
+
+  /// They stay valid through the next call.
+  Rows at(const Sequence& sequence, int64_t kv_head, const int32_t* keys, int64_t count) {
+    std::swap(offsets_, other_offsets_);
+    for (int64_t i = 0; i < count; ++i) offsets_[i] = keys[i] * tensor_.row_stride;
+    return rows_of(tensor_, tensor_.offset(sequence.batch, sequence.first_k, kv_head), offsets_, count, columns_);
+  }
+
   Rows at(const Sequence& sequence, int64_t kv_head, int64_t begin, int64_t count) const {
     const int64_t origin = tensor_.offset(sequence.batch, sequence.first_k + begin, kv_head);
     return rows_of(tensor_, origin, offsets_, count, columns_);
@@ -30,13 +45,13 @@ class DenseRows {
  private:
   const Strided& tensor_;
   int64_t columns_;
-  int64_t* offsets_ = nullptr;
+  int64_t *offsets_ = nullptr, *other_offsets_ = nullptr;
 };
 
 class KvBlocks {
  public:
   explicit KvBlocks(const AttentionProblem& problem)
-      : problem_(problem), keys_(problem.k, problem.dim), values_(problem.v, problem.dim_v) {
+      : problem_(problem), keys_(problem.k, problem.dim), values_(problem.v, problem.dim_v), chosen_(problem) {
     if (const auto& paging = problem.paging) {
       paged_.emplace(
           Paged{{*paging, problem.k, paging->k, problem.dim}, {*paging, problem.v, paging->v, problem.dim_v}});
@@ -50,10 +65,15 @@ class KvBlocks {
   int64_t key_stride() const { return padded_columns(key_columns()); }
   int64_t value_stride() const { return padded_columns(value_columns()); }
 
-  void allocate(Arena& arena, int64_t keys) {
+  /// For blocks of up to so many keys, and with chosen keys for query tiles of up to `list_queries`.
+  void allocate(Arena& arena, int64_t keys, int64_t list_queries) {
+    chosen_.allocate(arena, list_queries);
     if (paged_) {
       paged_->keys.allocate(arena, keys);
       paged_->values.allocate(arena, keys);
+    } else if (problem_.chosen) {
+      keys_.allocate_for_lists(arena, keys);
+      values_.allocate_for_lists(arena, keys);
     } else {
       keys_.allocate(arena, std::min(keys, problem_.seq_k));
       values_.allocate(arena, std::min(keys, problem_.seq_k));
@@ -62,20 +82,32 @@ class KvBlocks {
     arena.take(packed_values_, (keys + kMaxLanes) * value_stride());
   }
 
+  /// Lists what some rows have chosen among `keys`, and returns how many those are. Until the next call, the other
+  /// functions take places in that list for keys.
+  int64_t list_chosen(const SequencePlan& plan, int64_t kv_head, Range rows, Range keys) {
+    const int64_t group = problem_.heads / problem_.kv_heads;
+    chosen_.make(plan.sequence, kv_head, {rows.begin / group, ceil_div(rows.end, group)}, keys);
+    return chosen_.size();
+  }
+
   /// The keys from `begin` to the end of its block, or to `end`; perhaps none. All blocks share the scratch for
   /// packing.
   KvBlock at(const SequencePlan& plan, int64_t kv_head, int64_t begin, int64_t end) {
     if (begin >= end) return {};
     const int64_t block_end = plan.block_end(begin), count = std::min(end, block_end) - begin;
-    const auto find = [&](auto& keys, auto& values) {
-      return KvBlock{.keys = keys.at(plan.sequence, kv_head, begin, count),
-                     .values = values.at(plan.sequence, kv_head, begin, count),
-                     .packed_keys = packed_keys_,
-                     .packed_values = packed_values_,
-                     .first_key = static_cast<int>(begin),
-                     .skipped = static_cast<int>(begin + plan.block_keys - block_end)};
+    const ListedKeys listed = plan.chosen ? chosen_.from(begin) : ListedKeys{};
+    const auto rows_in = [&](auto& source) {
+      return plan.chosen ? source.at(plan.sequence, kv_head, listed.keys, count)
+                         : source.at(plan.sequence, kv_head, begin, count);
     };
-    return paged_ ? find(paged_->keys, paged_->values) : find(keys_, values_);
+    return {.keys = paged_ ? rows_in(paged_->keys) : rows_in(keys_),
+            .values = paged_ ? rows_in(paged_->values) : rows_in(values_),
+            .packed_keys = packed_keys_,
+            .packed_values = packed_values_,
+            .first_key = plan.chosen ? listed.keys[0] : static_cast<int>(begin),
+            .place = static_cast<int>(begin),
+            .listed = listed,
+            .skipped = static_cast<int>(begin + plan.block_keys - block_end)};
   }
 
   /// The first block from `begin` on that the mask function does not hide, without the hidden keys at its ends.
@@ -144,6 +176,7 @@ class KvBlocks {
   const AttentionProblem& problem_;
   const bool values_in_keys_ = values_are_keys(problem_);
   DenseRows keys_, values_;
+  ChosenList chosen_;
   std::optional<Paged> paged_;
   float *packed_keys_ = nullptr, *packed_values_ = nullptr;
 };

@@ -22,6 +22,7 @@ void QueryPanel::load_row_params(const AttentionProblem& problem, const Sequence
   }
 
   lanes = kernels.lanes;
+  if (plan.gathered() || plan.chosen) load_row_bits(problem, plan);
   panel.key_factor = 1;
   runs = plan.gathered() ? &plan.key_list(kv_head).runs[first_row / lanes] : nullptr;
   const bool by_blocks = !plan.gathered() && !plan.lists.blocks.empty();
@@ -58,6 +59,15 @@ void QueryPanel::load_row_params(const AttentionProblem& problem, const Sequence
   }
 }
 
+void QueryPanel::load_row_bits(const AttentionProblem& problem, const SequencePlan& plan) {
+  const int64_t group = problem.heads / problem.kv_heads;
+  const int64_t first_query = plan.chosen ? (first_row - first_row % plan.chosen.rows) / group : 0;
+  std::fill_n(panel.row_bit, kMaxPanelRows, 0);
+  rows(problem, plan).for_each([&](int index, const QueryRow& row) {
+    panel.row_bit[index] = static_cast<int32_t>(1U << (plan.chosen ? row.query - first_query : index & (lanes - 1)));
+  });
+}
+
 /// The products stop early for a panel's first vectors as on the causal diagonal, wherever the mask allows that.
 void QueryPanel::end_rows_at_hidden_keys(const AttentionProblem& problem, const SequencePlan& plan) {
   int64_t end = 0;
@@ -72,7 +82,9 @@ int QueryPanel::bind(const AttentionProblem& problem, Step& step) {
   const KvBlock& block = *step.block;
   step.panel = &panel;
   if (runs != nullptr) return find_runs(step);
-  step.begin = std::max(panel.first_key[0] - block.first_key, 0) & -2;
+  // A listed key lies at least as far from the block's first as its place says, so only the end is known from that.
+  step.begin = problem.chosen ? 0 : std::max(panel.first_key[0] - block.first_key, 0) & -2;
+  if (problem.chosen) step.masked_end = kMaxLength;
   step.end = std::min(panel.end_key[panel.rows - 1] - block.first_key, block.keys.count);
   if (blocks && step.begin < step.end) skip_hidden_keys(step);
   if (step.begin >= step.end) return 0;

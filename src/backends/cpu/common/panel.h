@@ -30,6 +30,7 @@ struct QueryPanel {
   int bind(const AttentionProblem& problem, Step& step);
 
  private:
+  void load_row_bits(const AttentionProblem& problem, const SequencePlan& plan);
   void end_rows_at_hidden_keys(const AttentionProblem& problem, const SequencePlan& plan);
   void skip_hidden_keys(Step& step) const;
   int find_runs(Step& step) const;

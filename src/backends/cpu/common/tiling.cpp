@@ -39,7 +39,8 @@ Reach SequencePlan::reach_of(const AttentionProblem& problem, int64_t kv_head, R
 SequencePlan plan_sequence(const AttentionProblem& problem, const Sequence& sequence, const Isa& isa,
                            SequenceLists lists) {
   const int64_t rows = sequence.queries * (problem.heads / problem.kv_heads);
-  return with_keys_and_family(problem, isa, {.sequence = sequence, .rows = rows, .lists = lists});
+  const ChosenTiles chosen = problem.chosen ? choose_tiles(problem, sequence, isa) : ChosenTiles{};
+  return with_keys_and_family(problem, isa, {.sequence = sequence, .rows = rows, .lists = lists, .chosen = chosen});
 }
 
 SequencePlan plan_prefix(const AttentionProblem& problem, const SharedPrefix& prefix, const Isa& isa) {

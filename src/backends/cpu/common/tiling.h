@@ -9,6 +9,7 @@
 #include <span>
 
 #include "backends/cpu/cache/shared_prefixes.h"
+#include "backends/cpu/common/chosen_tiles.h"
 #include "backends/cpu/families/family.h"
 #include "backends/cpu/masks/block_lists.h"
 #include "base/numbers.h"
@@ -53,10 +54,11 @@ struct SequencePlan {
   int block_keys;
   SequenceLists lists;
   const SharedPrefix* shared = nullptr;  ///< If set, the rows are those of its members, and `sequence` is the first.
+  ChosenTiles chosen;                    ///< Set if the call has chosen keys
 
   bool gathered() const { return !lists.keys.empty(); }
-  bool listed() const { return gathered() || shared != nullptr; }
-  Workload workload() const { return {rows, gathered(), this}; }
+  bool listed() const { return gathered() || shared != nullptr || chosen; }
+  Workload workload() const { return {chosen ? chosen.rows : rows, gathered(), this, chosen.queries > 1}; }
   const KeyList& key_list(int64_t kv_head) const { return lists.keys[lists.keys.size() > 1 ? kv_head : 0]; }
 
   QueryRows rows_at(const AttentionProblem& problem, int64_t kv_head, int64_t first_row, int count) const {
@@ -67,7 +69,7 @@ struct SequencePlan {
   /// What some rows of a KV head may see. Their queries need not be consecutive.
   Reach reach_of(const AttentionProblem& problem, int64_t kv_head, Range some_rows) const;
 
-  int64_t block_end(int64_t key) const { return key + block_keys - (key - first_key) % block_keys; }
+  int64_t block_end(int64_t key) const { return key + block_keys - (chosen ? key : key - first_key) % block_keys; }
 };
 
 /// Fills in all but block_keys.

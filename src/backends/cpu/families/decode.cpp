@@ -2,6 +2,7 @@
 // float32 FMA, by bfloat16 dot products, or by those of bytes. Their kernel is in kernels/decode, and the dot products
 // in kernels/decode_bf16 and kernels/decode_int.
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 
 #include "backends/cpu/families/family.h"
@@ -11,11 +12,15 @@
 namespace foveal::cpu {
 namespace {
 
+constexpr const char* kSeveralLists = "the rows have chosen different keys";
+
 const char* why_not(const AttentionProblem& /*problem*/, const Isa& isa, const Workload& work) {
+  if (work.several_lists) return kSeveralLists;
   return work.rows < std::max(isa.kernels->lanes, 8) ? nullptr : "a KV head has enough query rows to fill a vector";
 }
 
 const char* why_not_rows(const Workload& work) {
+  if (work.several_lists) return kSeveralLists;
   return work.gathered || work.rows > kMaxDecodeRows ? "a KV head has enough query rows to repay packing the keys"
                                                      : nullptr;
 }
@@ -28,7 +33,11 @@ const char* why_not_integers(const AttentionProblem& problem, const Isa& isa, co
 
 const char* why_not_bfloat16(const AttentionProblem& problem, const Isa& isa, const Workload& work) {
   static_assert(kMaxHeadDim <= kMaxHeadColumns);
-  if (!problem.paging) return "the call has no paged cache";
+  if (!problem.paging && !problem.chosen) return "the call has no paged cache, and no chosen keys";
+  // The backward pass takes the output for keys too.
+  const auto is_contiguous = [](const Strided& rows) { return rows.column_stride == 1; };
+  if (!problem.paging && !std::ranges::all_of(std::array{problem.k, problem.v, problem.out}, is_contiguous))
+    return "the columns are not contiguous";
   if (isa.decode_bf16 == nullptr) return "the instruction set is not avx512_bf16 with VBMI";
   if (problem.dtype != DType::bfloat16) return "the dtype is not bfloat16";
   if (problem.dim < 32) return "a key does not fill a vector";
@@ -39,9 +48,10 @@ FamilyPlan plan(const AttentionProblem& problem, const Isa& isa) {
   // Where the heads of a token lie side by side, one head's keys are short runs far apart, so a work tile takes several
   // heads. Memory idles during a block's softmax, so blocks are long.
   const bool heads_interleaved = std::abs(problem.k.head_stride) <= std::abs(problem.k.row_stride);
+  const bool same_keys = problem.chosen ? !problem.chosen->differ_by_head() : !lists_differ_by_head(problem);
   return {.kernel = &isa.kernels->decode,
           .block_keys = problem.k.dtype == DType::float32 ? 128 : 256,
-          .max_kv_heads = heads_interleaved && !lists_differ_by_head(problem) ? kMaxDecodeHeads : 1,
+          .max_kv_heads = heads_interleaved && same_keys ? kMaxDecodeHeads : 1,
           .single_panel = true,
           .compute_bound = false};
 }

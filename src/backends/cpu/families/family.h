@@ -35,9 +35,10 @@ struct FamilyPlan {
 
 /// What the choice of a family needs to know about a sequence.
 struct Workload {
-  int64_t rows;                        ///< For each KV head
+  int64_t rows;                        ///< For each KV head, or with chosen keys for each of its query tiles
   bool gathered = false;               ///< Whether it has key lists
   const SequencePlan* plan = nullptr;  ///< For what it sees. Null while its lists are being made.
+  bool several_lists = false;          ///< Whether the rows are of several queries, each with chosen keys of its own
 };
 
 struct Family {

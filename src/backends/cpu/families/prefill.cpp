@@ -31,7 +31,7 @@ void prefetch_next_work(Mainloop& loop) {
   };
   if (const auto index = loop.queue.peek()) {
     const WorkTile next = loop.plan.work_tile(*index);
-    prefetch_block(loop, loop.blocks.at(*next.plan, next.kv_head, next.first_key, next.end_key));
+    if (!problem.chosen) prefetch_block(loop, loop.blocks.at(*next.plan, next.kv_head, next.first_key, next.end_key));
     push(next, problem.q, problem.dim, loop.query_offsets);
   }
   if (loop.work.plan->writes_output()) push(loop.work, problem.out, problem.dim_v, loop.out_offsets);
@@ -63,7 +63,7 @@ void attend_block(Mainloop& loop, KvBlock block) {
 void launch(Mainloop& loop, int64_t begin, int64_t end) {
   loop.start_softmax(loop.plan.panel_rows());
   for (KvBlock block = loop.block_at(begin, end); block.keys.count > 0;) {
-    if (loop.work.end_key - block.first_key <= 2 * loop.work.plan->block_keys) prefetch_next_work(loop);
+    if (loop.work.end_key - block.place <= 2 * loop.work.plan->block_keys) prefetch_next_work(loop);
     const KvBlock next = loop.block_after(block, end);
     PrefetchRows* const level = loop.prefetch.level();
     prefetch_block(loop, next);

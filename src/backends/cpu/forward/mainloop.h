@@ -51,9 +51,7 @@ struct Mainloop {
   KvBlock block_at(int64_t begin, int64_t end) {
     return blocks.next_visible(*work.plan, work.kv_head, work.blocks, begin, end);
   }
-  KvBlock block_after(const KvBlock& block, int64_t end) {
-    return block_at(work.plan->block_end(block.first_key), end);
-  }
+  KvBlock block_after(const KvBlock& block, int64_t end) { return block_at(work.plan->block_end(block.place), end); }
 
   /// For QueryPanel::bind to complete.
   Step step_at(const KvBlock& block) {
@@ -63,7 +61,7 @@ struct Mainloop {
             .scores = scores,
             .bias = bias,
             .functions = problem.variant != nullptr ? &functions : nullptr,
-            .listed = work.plan->gathered() ? listed : ListedKeys{}};
+            .listed = work.plan->gathered() ? listed : block.listed};
   }
 };
 

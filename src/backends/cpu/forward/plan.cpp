@@ -20,6 +20,7 @@ Tiles preferred_tiles(const AttentionProblem& problem) {
 int choose_block_keys(const SequencePlan& plan, Tiles tiles, bool forced) {
   const std::optional<int> own = plan.family_plan.block_keys;
   if (forced) return std::min(tiles.keys, own.value_or(tiles.keys));
+  if (plan.chosen) return own.value_or(tiles.keys);
   return own && plan.end_key - plan.first_key > *own ? *own : even_block_keys(plan, own.value_or(tiles.keys));
 }
 
@@ -40,13 +41,14 @@ void choose_splits(ForwardPlan& plan) {
         plan.problem.deterministic ? cost(sequence) * static_cast<double>(plan.problem.kv_heads) : plan.cost;
     // Where heads will go together, shorter splits make up for some of the work tiles that this loses.
     const double tiles = kWorkTiles * (plan.problem.kv_heads > 1 && sequence.family_plan.max_kv_heads > 1 ? 2 : 1);
-    const double wanted_keys =
-        total / tiles / static_cast<double>(std::min(sequence.rows, kSmallQueryTile) + kKeyLoadCost);
+    const int64_t tile_rows = sequence.chosen ? sequence.chosen.rows : std::min(sequence.rows, kSmallQueryTile);
+    const double wanted_keys = total / tiles / static_cast<double>(tile_rows + kKeyLoadCost);
     const int64_t min_keys = std::max({kMinKeys, 2 * sequence.rows, static_cast<int64_t>(std::min(wanted_keys, 1e12))});
     const int64_t even_keys = ceil_div(keys, std::max<int64_t>(1, keys / min_keys));
     sequence.split_keys = round_up(std::max<int64_t>(even_keys, 1), sequence.block_keys);
     sequence.splits = std::max<int64_t>(1, ceil_div(keys, sequence.split_keys));
-    plan.has_chunks |= std::min(keys, sequence.split_keys) > sequence.chunk_keys();
+    if (sequence.chosen && sequence.splits == 1) sequence.split_keys = round_up(kMaxLength, sequence.block_keys);
+    plan.has_chunks |= sequence.chosen || std::min(keys, sequence.split_keys) > sequence.chunk_keys();
   }
 }
 
@@ -79,12 +81,16 @@ void group_heads(ForwardPlan& plan) {
   constexpr int64_t kTilesPerThread = 4;
   const int64_t kv_heads = plan.problem.kv_heads;
   int64_t splits = 0;
-  for (const ForwardSequence& sequence : plan.sequences) splits += sequence.splits;
+  for (const ForwardSequence& sequence : plan.sequences)
+    splits += sequence.splits * (sequence.chosen ? ceil_div(sequence.rows, sequence.chosen.rows) : 1);
   const int64_t min_groups = plan.threads > 1 ? ceil_div(kTilesPerThread * plan.threads, splits) : 1;
   for (ForwardSequence& sequence : plan.sequences) {
     // Many heads only with few rows, whose queries and sums stay in the first-level cache.
-    const int64_t fitting = std::max<int64_t>(kMaxDecodeTileRows / kMaxDecodeRows, kMaxDecodeRows / sequence.rows);
-    const int64_t most_heads = std::min<int64_t>(sequence.family_plan.max_kv_heads, fitting);
+    const int64_t fitting =
+        std::max<int64_t>(kMaxDecodeTileRows / kMaxDecodeRows, kMaxDecodeRows / sequence.workload().rows);
+    const bool share_list =
+        sequence.chosen && !plan.problem.chosen->differ_by_head() && !sequence.family_plan.single_panel;
+    const int64_t most_heads = share_list ? fitting : std::min<int64_t>(sequence.family_plan.max_kv_heads, fitting);
     const int64_t groups = std::max(ceil_div(kv_heads, most_heads), min_groups);
     sequence.heads_per_tile = static_cast<int>(ceil_div(kv_heads, groups));
   }
@@ -92,6 +98,7 @@ void group_heads(ForwardPlan& plan) {
 
 /// A sequence that is much longer than the others gets smaller query tiles, lest one of them outlast all other work.
 int64_t count_query_tiles(const ForwardPlan& plan, const ForwardSequence& sequence) {
+  if (sequence.chosen) return ceil_div(sequence.rows, sequence.chosen.rows);
   if (sequence.family_plan.single_panel) return 1;
   const double fraction = cost(sequence) / static_cast<double>(sequence.splits) / plan.cost;
   const auto fair = static_cast<int64_t>(fraction * 2 * (plan.threads - 1));
@@ -107,8 +114,8 @@ void tile_queries(ForwardPlan& plan, int tile_rows) {
     sequence.first_work_tile = plan.work_tiles;
     plan.work_tiles +=
         ceil_div(plan.problem.kv_heads, sequence.heads_per_tile) * sequence.query_tiles * sequence.splits;
-    const int64_t panels = ceil_div(std::min<int64_t>(sequence.rows, tile_rows), plan.panel_rows());
-    plan.max_panels = std::max(plan.max_panels, panels * sequence.heads_per_tile);
+    const int64_t panels = ceil_div(std::min<int64_t>(sequence.workload().rows, tile_rows), plan.panel_rows());
+    plan.max_panels = std::max(plan.max_panels, panels * sequence.heads_at_once());
   }
 }
 
@@ -176,6 +183,12 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Isa& isa, int th
 
   const auto add = [&](const SequencePlan& planned) {
     ForwardSequence& added = plan.sequences.emplace_back(ForwardSequence{planned});
+    if (added.chosen) {
+      added.first_key = 0;
+      added.end_key = added.chosen.keys;
+      plan.tiles.queries = std::max(plan.tiles.queries, static_cast<int>(added.chosen.rows));
+      plan.list_queries = std::max(plan.list_queries, added.chosen.queries);
+    }
     added.block_keys = choose_block_keys(added, tiles, forced.has_value());
     plan.tiles.keys = std::max(plan.tiles.keys, added.block_keys);
     plan.scratch_columns = std::max(plan.scratch_columns, added.family_plan.scratch_columns);
@@ -205,8 +218,9 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Isa& isa, int th
   choose_splits(plan);
   place_partials(plan);
   group_heads(plan);
-  tile_queries(plan, forced || plan.packing_cost == 1 ? tiles.queries : 2 * tiles.queries);
-  if (!forced) balance(plan);
+  const int tile_rows = forced || plan.packing_cost == 1 ? tiles.queries : 2 * tiles.queries;
+  tile_queries(plan, problem.chosen ? plan.tiles.queries : tile_rows);
+  if (!forced && !problem.chosen) balance(plan);
   plan.grain = choose_grain(plan);
   if (!lists.of(0).blocks.empty()) order_by_visible_scores(plan);
   return plan;
@@ -223,14 +237,18 @@ WorkTile ForwardPlan::work_tile(int64_t index) const {
   // Query tiles are whole vectors, as equal as can be, and the earlier ones take what is left over.
   const int64_t vectors = ceil_div(plan.rows, lanes);
   const int64_t each = vectors / plan.query_tiles, longer = vectors % plan.query_tiles;
-  const auto start = [&](int64_t t) { return std::min(plan.rows, (t * each + std::min(t, longer)) * lanes); };
+  const auto start = [&](int64_t t) {
+    return std::min(plan.rows, plan.chosen ? t * plan.chosen.rows : (t * each + std::min(t, longer)) * lanes);
+  };
   const int64_t first_row = start(tile), end_row = start(tile + 1);
   const int64_t head_groups = ceil_div(problem.kv_heads, plan.heads_per_tile);
   const int64_t kv_head = index % head_groups * plan.heads_per_tile;
   const int64_t split = index / head_groups, origin = plan.first_key + split * plan.split_keys;
-  const auto [by_position, blocks] = plan.reach_of(problem, kv_head, {first_row, end_row});
+  const auto [by_position, blocks] =
+      plan.chosen ? Reach{{0, kMaxLength}} : plan.reach_of(problem, kv_head, {first_row, end_row});
+  const int64_t split_end = plan.chosen && split + 1 == plan.splits ? kMaxLength : origin + plan.split_keys;
   const int64_t skipped = std::max<int64_t>(by_position.begin - origin, 0);
-  const Range keys = blocks.trim({origin + skipped - skipped % 2, std::min(origin + plan.split_keys, by_position.end)});
+  const Range keys = blocks.trim({origin + skipped - skipped % 2, std::min(split_end, by_position.end)});
   return {.plan = &plan,
           .kv_head = kv_head,
           .first_row = first_row,

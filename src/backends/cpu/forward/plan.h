@@ -22,6 +22,9 @@ struct Partials {
 };
 
 /// Only `query_tiles` and `heads_per_tile` depend on the number of threads, and they change no bit of a result.
+///
+/// With chosen keys, the keys of a plan and of its work tiles are places in each query tile's list. `end_key` is then
+/// an estimate, and the last split runs on to the list's end.
 struct ForwardSequence : SequencePlan {
   int heads_per_tile;  ///< KV heads in a work tile
   int64_t query_tiles;
@@ -31,6 +34,8 @@ struct ForwardSequence : SequencePlan {
   /// For a shared prefix, in place of those: each member's, from the part of the prefix's first split on.
   std::vector<Partials> partials_of_members;
 
+  /// The KV heads that go through the main loop together. The others of a work tile only share a list of chosen keys.
+  int heads_at_once() const { return family_plan.single_panel ? heads_per_tile : 1; }
   bool writes_output() const { return partials.parts == 1; }
 
   /// The float32 accumulators run over at most a chunk of key blocks. Chunks are combined in double precision.
@@ -61,6 +66,7 @@ struct ForwardPlan {
   int64_t partials = 0;         ///< Rows of partial results of split-KV
   int64_t max_panels = 0;       ///< In one work tile
   int64_t scratch_columns = 0;  ///< The most that a family asks for
+  int64_t list_queries = 0;     ///< The most that share a list of chosen keys
   int packing_cost = 1;         ///< The highest of any family
   bool has_chunks = false;      ///< Whether any work tile has more than one
   std::vector<SharedPrefix> prefixes;

@@ -32,17 +32,30 @@ void ForwardWorker::allocate(Arena& arena) {
   arena.take(loop_.scores, std::max(panel_rows, rows_of_heads) * (keys + kMaxLanes));
   arena.take(loop_.key_indices, keys + kMaxLanes);
   arena.take(loop_.listed.keys, keys + kMaxLanes);
-  arena.take(loop_.listed.lanes, keys + kMaxLanes);
+  arena.take(loop_.listed.seen_by, keys + kMaxLanes);
   arena.take(loop_.steps, plan.max_panels);
   arena.take(loop_.pv, rows_of_heads * (dim_v + plan.scratch_columns));
   arena.take(loop_.bias, problem_.mask ? panel_rows * keys : 0);
-  loop_.blocks.allocate(arena, keys);
+  loop_.blocks.allocate(arena, keys, plan.list_queries);
   if (programs_ != nullptr) loop_.functions = programs_->for_thread(arena, keys);
   chunks_.allocate(arena, plan.has_chunks ? rows : 1);
 }
 
 void ForwardWorker::drain() {
-  loop_.queue.drain([&](int64_t index) { run(loop_.plan.work_tile(index)); });
+  loop_.queue.drain([&](int64_t index) {
+    const WorkTile work = loop_.plan.work_tile(index);
+    problem_.chosen ? run_chosen(work) : run(work);
+  });
+}
+
+void ForwardWorker::run_chosen(WorkTile work) {
+  const Range rows = {work.first_row, work.first_row + work.rows};
+  work.end_key = std::min(work.end_key, loop_.blocks.list_chosen(*work.plan, work.kv_head, rows, {0, problem_.seq_k}));
+  // The functions would take this list for another that begins alike.
+  loop_.functions.across_keys.mask.pairs = loop_.functions.across_keys.score.pairs = {};
+  const int64_t end_head = work.kv_head + work.kv_heads;
+  if (!work.plan->family_plan.single_panel) work.kv_heads = 1;
+  for (; work.kv_head < end_head; work.kv_head += work.kv_heads) run(work);
 }
 
 void ForwardWorker::run(const WorkTile& work) {

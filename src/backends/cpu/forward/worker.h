@@ -20,6 +20,7 @@ class ForwardWorker {
  private:
   void allocate(Arena& arena);
   void run(const WorkTile& work);
+  void run_chosen(WorkTile work);
   void run_in_chunks();
   void run_shrunk();
   float launch_shrunk(int64_t begin, int64_t end);

@@ -71,8 +71,9 @@ struct alignas(64) Panel {
   /// in the gathered kernel.
   int32_t first_key[kMaxPanelRows], end_key[kMaxPanelRows];
   int32_t batch[kMaxPanelRows], head[kMaxPanelRows], query[kMaxPanelRows];  ///< Only with functions
-  uint32_t dropout_counter[kMaxPanelRows], dropout_twist[kMaxPanelRows];    ///< The state of the hash at key 0
-  float* queries;                                                           ///< From AttentionKernel::pack_queries
+  int32_t row_bit[kMaxPanelRows];  ///< In ListedKeys::seen_by: that of its lane if gathered, and of its query if chosen
+  uint32_t dropout_counter[kMaxPanelRows], dropout_twist[kMaxPanelRows];  ///< The state of the hash at key 0
+  float* queries;                                                         ///< From AttentionKernel::pack_queries
   float* acc;  ///< The accumulator: P V in the kernel's own layout, or dQ as padded rows in the backward pass
   int rows;
   float key_factor;  ///< Multiplies q . k first of all. It is what the queries could not take of an fp8 cache's scale.
@@ -82,11 +83,20 @@ struct alignas(64) Panel {
 
 struct Calibration;
 
-/// A block of consecutive keys of one head, with their values.
+/// Keys in ascending order, of which only the distances count, and the bits of the rows that see each. Both arrays have
+/// room for kMaxLanes more.
+struct ListedKeys {
+  int32_t* keys;
+  int32_t* seen_by;  ///< See Panel::row_bit. Null if all the rows see all the keys.
+};
+
+/// A block of one head's keys, with their values. They are consecutive in the sequence, or in a list of chosen keys.
 struct KvBlock {
   Rows keys, values;
   float *packed_keys, *packed_values;  ///< Scratch for packing, each with room for kMaxLanes more rows
   int first_key;
+  int place;          ///< Of the first key, in the list if there is one, and else in the sequence
+  ListedKeys listed;  ///< Null without a list
   /// A sequence's blocks lie on a fixed grid. A work tile that starts within one skips this many of its keys, which is
   /// an even number in the forward pass.
   int skipped;
@@ -130,12 +140,6 @@ struct KeyRuns {
   const KeyRun *first, *end;
 };
 
-/// The keys of a block that one vector of rows sees, counted from the block's start, and the lanes that see each. Both
-/// arrays have room for kMaxLanes more.
-struct ListedKeys {
-  int32_t *keys, *lanes;
-};
-
 /// One step of the online softmax: a panel against keys begin <= j < end of a block, counted from the block's start.
 /// `begin` is even.
 struct Step {
@@ -153,8 +157,10 @@ struct Step {
   int masked_begin,
       masked_end;  ///< The mask function hides no key outside these, which count from the sequence's start.
   /// Only for the gathered kernel, whose `begin` and `end` take the whole block or none of it: the runs of each vector
-  /// of rows that reach into the block, and scratch for listing them.
+  /// of rows that reach into the block.
   KeyRuns runs[kPanelVectors];
+  /// The block's own list, with which `begin` is 0. For the gathered kernel it is scratch, in which each vector of rows
+  /// lists its keys, counted from the block's start.
   ListedKeys listed;
 };
 
@@ -215,7 +221,9 @@ struct BackwardGroup {
   int panels, rows;
   const float *queries, *grad_out, *keys;  ///< From Kernels::pack_column_tiles
   float *grad_k, *grad_v;                  ///< Accumulators: padded rows, with room for kOverrun more
-  float* staging;                          ///< Scratch for a panel by a block
+  /// The accumulators' row for each of the block's keys, and for kOverrun more. If null, they are the first rows.
+  const int32_t* slots;
+  float* staging;  ///< Scratch for a panel by a block
 };
 
 /// Padded rows, with room for a vector more after the last.

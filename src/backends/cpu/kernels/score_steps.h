@@ -48,11 +48,10 @@ struct DropoutMask {
             step.params->dropout_threshold};
   }
 
-  /// For the keys from `key` on, one to a lane.
-  FOVEAL_INLINE static DropoutMask across_keys(const Step& step, int row, int key) {
-    const auto keys = __builtin_bit_cast(Bits<V>, lane_numbers<V>() + key);
-    return {keys * dropout::kKeyStep + step.panel->dropout_counter[row], Bits<V>{} + step.panel->dropout_twist[row],
-            step.params->dropout_threshold};
+  /// For one row, with a key in each lane.
+  FOVEAL_INLINE static DropoutMask across_keys(const Step& step, int row, Int<V> keys) {
+    return {__builtin_bit_cast(Bits<V>, keys) * dropout::kKeyStep + step.panel->dropout_counter[row],
+            Bits<V>{} + step.panel->dropout_twist[row], step.params->dropout_threshold};
   }
 
   /// Says which lanes are kept, and moves on by `keys`.
@@ -70,12 +69,31 @@ struct VisibleKeys {
   int64_t bias_stride;  ///< Zero if the queries share a row
 };
 
-/// Reads the step's mask, and drops the keys at either end that it hides from the whole panel.
+/// read_rows, for a mask's columns at listed keys. The rows start at the first of those.
+template <class V>
+[[gnu::noinline]] void read_listed_columns(const Rows& mask, const int32_t* keys, float* target) {
+  const auto read = [&]<class T>(const T* base) {
+    for (int row = 0; row < mask.count; ++row) {
+      for (int column = 0; column < padded<V>(mask.columns); column += V::kLanes, target += V::kLanes) {
+        T elements[V::kLanes] = {};
+        for (int i = 0; i < min<V>(V::kLanes, mask.columns - column); ++i) {
+          __builtin_memcpy(&elements[i], base + mask.offsets[row] + (keys[column + i] - keys[0]) * mask.column_stride,
+                           sizeof(T));
+        }
+        store<V>(target, load<V>(elements));
+      }
+    }
+  };
+  mask.dtype == DType::boolean ? read(static_cast<const Flag*>(mask.base)) : with_elements<V>(mask, read);
+}
+
+/// Reads the step's mask, and drops the keys at either end that it hides from the whole panel. A list keeps its start.
 template <class V>
 VisibleKeys find_visible_keys(const Step& step) {
   int begin = 0, end = step.end - step.begin;
   if (step.mask.count == 0) return {step.begin, end, nullptr, 0};
-  read_rows<V>(step.mask, step.bias);
+  const int32_t* const listed = step.listed.keys;
+  listed != nullptr ? read_listed_columns<V>(step.mask, listed, step.bias) : read_rows<V>(step.mask, step.bias);
   const int64_t stride = padded<V>(end);
   const auto all_masked = [&](int key) {
     Float<V> visible{};
@@ -84,7 +102,7 @@ VisibleKeys find_visible_keys(const Step& step) {
     }
     return lane_sum<V>(lane_numbers<V>() < end - key ? visible : Float<V>{}) == 0;
   };
-  while (begin < end && all_masked(begin)) begin += V::kLanes;
+  while (listed == nullptr && begin < end && all_masked(begin)) begin += V::kLanes;
   while (begin < end && all_masked((end - 1) & -V::kLanes)) end = (end - 1) & -V::kLanes;
   return {step.begin + begin, max<V>(end - begin, 0), step.bias + begin, step.mask.count > 1 ? stride : 0};
 }

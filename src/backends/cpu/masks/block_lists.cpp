@@ -6,6 +6,7 @@
 #include <map>
 #include <stdexcept>
 
+#include "backends/cpu/masks/chosen_faults.h"
 #include "backends/cpu/masks/classify.h"
 #include "backends/cpu/masks/key_lists.h"
 #include "backends/cpu/masks/mask_tensor.h"
@@ -34,6 +35,10 @@ const variant::Variant& functions_of(const AttentionProblem& problem) {
 bool lists_differ_by_head(const AttentionProblem& problem) { return (inputs_of(problem) & variant::kOnHead) != 0; }
 
 BlockLists::BlockLists(const AttentionProblem& problem, const Isa& isa, int threads) {
+  if (problem.chosen) {
+    check_chosen_faults(problem, *isa.kernels, threads);
+    return;
+  }
   if (!functions_of(problem).bounds && !lists_mask_tensor(problem)) return;
   const bool by_batch = (inputs_of(problem) & variant::kOnBatch) != 0, by_head = lists_differ_by_head(problem);
   const int64_t group = by_head ? problem.heads / problem.kv_heads : 1;

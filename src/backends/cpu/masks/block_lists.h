@@ -1,4 +1,5 @@
 // A call's block lists and key lists, which are made before its plan. The same pass finds the faults of its functions.
+// A call with chosen keys has neither: each query tile makes a list of its own.
 #pragma once
 
 #include <span>

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cmath>
 
 #include "backends/cpu/functions/compile.h"
 #include "backends/cpu/masks/mask_tensor.h"
@@ -55,6 +54,8 @@ class Classifier {
     return {std::max(keys_.begin, block * kBlockSide), std::min(keys_.end, (block + 1) * kBlockSide)};
   }
 
+  MaskTensor mask_tensor() const { return {problem_.mask, kernels_, row_->sequence.batch, head_}; }
+
   RowOrigin origin(int64_t query) const {
     return {static_cast<int32_t>(row_->sequence.batch), static_cast<int32_t>(head_), static_cast<int32_t>(query), 0};
   }
@@ -66,7 +67,7 @@ class Classifier {
     if (bounds_.program != nullptr) apply_functions(first_block, own);
     if (lists_mask_tensor(problem_)) {
       const Range keys{first_block * kBlockSide, keys_of(first_block + std::ssize(own) - 1).end};
-      MaskTensor{problem_.mask, kernels_, row_->sequence.batch, head_}.apply(row_->queries, keys, own);
+      mask_tensor().apply(row_->queries, keys, own);
     }
     for (size_t i = 0; i < own.size(); ++i) blocks[i].visible |= own[i].visible, blocks[i].masked |= own[i].masked;
   }
@@ -205,20 +206,12 @@ class Classifier {
       for (int lane = 0; (any & rows) >> lane != 0 && !row_->fault; ++lane) {
         const int64_t query = first_query + lane, end = std::min(keys.end, row_->sequence.end_key(problem_, query));
         for (int64_t key = std::max(keys.begin, row_->sequence.first_key(problem_, query)); key < end; ++key) {
-          if ((lanes[key - keys.begin] >> lane & 1) == 0 || mask_tensor_hides(query, key)) continue;
+          if ((lanes[key - keys.begin] >> lane & 1) == 0 || mask_tensor().hides(query, key)) continue;
           row_->fault = {query, key};
           break;
         }
       }
     });
-  }
-
-  bool mask_tensor_hides(int64_t query, int64_t key) const {
-    if (!problem_.mask) return false;
-    const int64_t offset = problem_.mask.offset(row_->sequence.batch, query, head_, key);
-    float bias[kMaxLanes];
-    kernels_.read_rows(rows_of(problem_.mask, 0, &offset, 1, 1), bias);
-    return bias[0] == -INFINITY;
   }
 
   const AttentionProblem& problem_;

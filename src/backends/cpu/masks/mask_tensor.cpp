@@ -2,11 +2,20 @@
 #include "backends/cpu/masks/mask_tensor.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "backends/cpu/common/addressing.h"
 #include "backends/cpu/masks/bit_rows.h"
 
 namespace foveal::cpu {
+
+bool MaskTensor::hides(int64_t query, int64_t key) const {
+  if (!mask) return false;
+  const int64_t offset = mask.offset(batch, query, head, key);
+  float bias[kMaxLanes];
+  kernels.read_rows(rows_of(mask, 0, &offset, 1, 1), bias);
+  return bias[0] == -INFINITY;
+}
 
 void MaskTensor::read(Range queries, Range keys, uint64_t* words, int64_t stride) const {
   int64_t offsets[kCellSide];

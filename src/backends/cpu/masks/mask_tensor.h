@@ -12,7 +12,7 @@ namespace foveal::cpu {
 /// Whether the block lists take in the call's mask tensor. With few queries or keys they would not repay their making,
 /// and a floating mask is read too slowly. The kernels then skip what they can by themselves.
 inline bool lists_mask_tensor(const AttentionProblem& problem) {
-  return problem.mask && problem.mask.dtype == DType::boolean && problem.seq_q >= kCellSide &&
+  return problem.mask && !problem.chosen && problem.mask.dtype == DType::boolean && problem.seq_q >= kCellSide &&
          problem.seq_k > kBlockSide;
 }
 
@@ -21,6 +21,9 @@ struct MaskTensor {
   const Strided& mask;
   const Kernels& kernels;
   int64_t batch, head;
+
+  /// For a mask of any dtype, or none.
+  bool hides(int64_t query, int64_t key) const;
 
   /// Writes the bits of up to kCellSide queries, in rows that are `stride` words apart.
   void read(Range queries, Range keys, uint64_t* words, int64_t stride) const;

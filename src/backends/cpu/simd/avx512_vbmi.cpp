@@ -14,7 +14,10 @@ using Kernel = Decode<Avx512Vbmi, Products>;
 
 }  // namespace
 
-constinit const AttentionKernel kAvx512Bf16Decode = {
-    .pack_queries = Products::pack_queries, .attend = Kernel::attend, .unpack_acc = Kernel::unpack_acc};
+constinit const AttentionKernel kAvx512Bf16Decode = [] {
+  AttentionKernel kernel = Kernel::kKernel;
+  kernel.pack_queries = Products::pack_queries;
+  return kernel;
+}();
 
 }  // namespace foveal::cpu

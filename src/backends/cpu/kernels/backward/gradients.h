@@ -91,7 +91,8 @@ class Gradients {
         tile.multiply({words, kPanelRows<V>, 1}, panel->first_row + row, panel->first_row + panel->rows);
       }
     };
-    accumulate_product<V>(b, acc, begin, end, multiply);
+    const auto slot_of = [slots = group_.slots](int key) { return slots != nullptr ? slots[key] : key; };
+    accumulate_product<V>(b, acc, begin, end, multiply, slot_of);
   }
 
   const BackwardGroup& group_;

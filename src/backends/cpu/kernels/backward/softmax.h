@@ -86,6 +86,13 @@ class SoftmaxBackward : VectorScores<V> {
   /// The mask's accumulator is [row][key], so dS is transposed.
   FOVEAL_INLINE void accumulate_grad_mask() const {
     const int rows = min<V>(V::kLanes, panel_.rows - row_);
+    if (const int32_t* const keys = step_.listed.keys) {
+      for (int i = 0; i < rows; ++i) {
+        float* acc = step_.grad_mask + step_.grad_mask_offsets[row_ + i];
+        for (int key = 0; key < count_; ++key) acc[keys[key] - keys[0]] += ds_.at(key)[i];
+      }
+      return;
+    }
     for (int key = 0; key < count_; key += V::kLanes) {
       Float<V> tile[V::kLanes];
       FOVEAL_UNROLL

@@ -32,7 +32,7 @@ struct Decode {
 
     const Streams<V> streams(slice<V>(step.block->keys, visible.begin, visible.count),
                              slice<V>(step.block->values, visible.begin, visible.count), heads);
-    list_key_indices(heads, step.block->first_key + visible.begin, visible);
+    list_key_indices(heads, step.block->first_key + visible.begin, step.listed.keys, visible.count);
     const float* q[kMaxDecodeHeads];
     for (int head = 0; head < heads.count; ++head) q[head] = heads.panels[head]->queries;
 
@@ -44,10 +44,15 @@ struct Decode {
   }
 
   /// Says which key each score belongs to, for masking by position and for the presets.
-  FOVEAL_INLINE static void list_key_indices(const DecodeHeads& heads, int first_key, const VisibleKeys& visible) {
-    const auto index = [first_key](int key) { return first_key + key; };
-    list_in_rounds<V>(visible.count, heads.interleave, heads.key_indices, index);
-    for (int key = visible.count; key < score_stride<V>(visible.count); ++key) heads.key_indices[key] = index(key);
+  FOVEAL_INLINE static void list_key_indices(const DecodeHeads& heads, int first_key, const int32_t* listed,
+                                             int count) {
+    if (listed != nullptr) {
+      list_in_rounds<V>(count, heads.interleave, heads.key_indices, [listed](int key) { return listed[key]; });
+    } else {
+      list_in_rounds<V>(count, heads.interleave, heads.key_indices, [first_key](int key) { return first_key + key; });
+    }
+    const int past = listed != nullptr ? listed[count - 1] + 1 : first_key + count;
+    for (int key = count; key < score_stride<V>(count); ++key) heads.key_indices[key] = past + (key - count);
   }
 
   FOVEAL_INLINE static void online_softmax(const Step& step, const VisibleKeys& visible, const DecodeHeads& heads,

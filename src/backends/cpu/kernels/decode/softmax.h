@@ -35,7 +35,9 @@ class DecodeSoftmax {
         highest = V::max(highest, V::max(load<V>(scores + key), load<V>(scores + key + V::kLanes)));
     }
     const Int<V> first = Int<V>{} + panel_.first_key[row];
-    const Int<V> end = Int<V>{} + min<V>(panel_.end_key[row], first_key + count);
+    const int32_t* const listed = step_.listed.keys;
+    const Int<V> end =
+        Int<V>{} + min<V>(panel_.end_key[row], listed != nullptr ? listed[count - 1] + 1 : first_key + count);
     for (; key < count; key += V::kLanes) {
       const Int<V> keys = load<V>(step_.heads->key_indices + key);
       Float<V> score = load<V>(scores + key);
@@ -95,9 +97,9 @@ class DecodeSoftmax {
 
   void drop_and_shrink(int row) const {
     float* p = step_.scores + row * stride_;
-    auto dropout = DropoutMask<V>::across_keys(step_, row, step_.block->first_key + visible_.begin);
     for (int key = 0; key < visible_.count; key += V::kLanes) {
-      store<V>(p + key, dropout.next(V::kLanes) ? load<V>(p + key) * step_.params->shrink : Float<V>{});
+      auto dropout = DropoutMask<V>::across_keys(step_, row, load<V>(step_.heads->key_indices + key));
+      store<V>(p + key, dropout.next() ? load<V>(p + key) * step_.params->shrink : Float<V>{});
     }
   }
 

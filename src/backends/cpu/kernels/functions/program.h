@@ -171,6 +171,7 @@ struct ScoreFunctions {
   const FunctionKernels* kernels;
   MaskAndScore across_rows, across_keys;  ///< By what the lanes are
   Evaluator listed_score;                 ///< Takes the place of across_rows.score in a panel of listed rows
+  Evaluator listed_mask;                  ///< Takes the place of across_rows.mask for chosen keys
 
   // Only in the backward pass
   Evaluator gradients, listed_gradients;

@@ -26,7 +26,7 @@ struct KeysFromList {
   FOVEAL_INLINE uint32_t lanes(int index, int count) const {
     uint32_t any = 0;
     FOVEAL_UNROLL
-    for (int i = 0; i < count; ++i) any |= list.lanes[index + i];
+    for (int i = 0; i < count; ++i) any |= list.seen_by[index + i];
     return any;
   }
 };
@@ -38,7 +38,7 @@ class GatheredProducts {
   GatheredProducts(const Step& step, int row) : step_(step), keys_{step.listed}, row_(row) {
     const KeyRuns runs = step.runs[row / V::kLanes];
     const int size = step.block->keys.count, origin = step.block->first_key;
-    int32_t *const keys = step.listed.keys, *const lanes = step.listed.lanes;
+    int32_t *const keys = step.listed.keys, *const lanes = step.listed.seen_by;
     int count = 0;
     for (const KeyRun* next = runs.first; next != runs.end; ++next) {
       const KeyRun run = *next;

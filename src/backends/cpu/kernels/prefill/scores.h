@@ -46,7 +46,9 @@ template <class V>
     return function_tile<V>(step, row, begin, end, s.at(begin - first_key), kPanelRows<V>);
   };
   const int begin = max<V>(step.masked_begin, first_key), end = min<V>(step.masked_end, first_key + count);
-  if (begin < end) functions.kernels->mask(functions.across_rows.mask, tile(begin, end));
+  if (begin < end)
+    functions.kernels->mask(step.listed.keys != nullptr ? functions.listed_mask : functions.across_rows.mask,
+                            tile(begin, end));
   if (functions.across_rows.score.program == nullptr) return;
   for (int key = 0; functions.old_scores != nullptr && key < count; ++key) {
     store<V>(functions.old_scores + key * V::kLanes, s.get(key));
@@ -82,7 +84,7 @@ class VectorScores {
     if (params_.transform) scale(params_.score_scale);
     if (visible_.bias != nullptr) add_mask();
     if (step.listed.keys != nullptr) {
-      mask_by_lanes(step.listed.lanes);
+      if (step.listed.seen_by != nullptr) mask_by_bits(step.listed.seen_by);
     } else {
       // Only keys before the last row's first, or from the first row's end on, need masking. A full block has none.
       const int last_row = min<V>(row_ + V::kLanes, panel_.rows) - 1;
@@ -135,11 +137,11 @@ class VectorScores {
     }
   }
 
-  FOVEAL_INLINE void mask_by_lanes(const int32_t* lanes) const {
-    const Int<V> own = (Int<V>{} + 1) << lane_numbers<V>();
+  FOVEAL_INLINE void mask_by_bits(const int32_t* seen_by) const {
+    const Int<V> own = load<V>(panel_.row_bit + row_);
     const PanelTile<V> s = s_;
     for (int key = 0, count = count_; key < count; ++key) {
-      s.set(key, (own & lanes[key]) != 0 ? s.get(key) : V::splat(-kInfinity));
+      s.set(key, (own & seen_by[key]) != 0 ? s.get(key) : V::splat(-kInfinity));
     }
   }
 
