@@ -17,6 +17,7 @@ import foveal
 from bench import (
     block_masks,
     ceiling,
+    chosen,
     function_costs,
     functions,
     machine,
@@ -38,6 +39,7 @@ from bench.table import Table, compile_ahead, run_table
 _MEASUREMENTS: dict[str, Callable[[str], Outcome | list[Outcome]]] = {
     "block-sparse": block_masks.sparse,
     "ceiling": ceiling.run,
+    "chosen": chosen.run,
     "documents": block_masks.documents,
     "functions": functions.run,
     "functions-backward": partial(functions.run, backward=True),
@@ -59,7 +61,7 @@ _SUSTAINED = *_HOPPER_ONLY, "general", "general-backward", "vit", "float32"
 _GPU_ONLY = *_SUSTAINED, "deterministic", "flex", "startup", "vllm", "wide"
 # The suites that the README and the performance page quote.
 _FUNCTIONS = "functions", "functions-backward", "functions-overhead", "block-sparse", "documents"
-_JOBS = "model", "patch", "vllm"
+_JOBS = "chosen", "model", "patch", "vllm"
 _HEADLINE = *_SUSTAINED, *_CPU_ONLY, *_FUNCTIONS, "peaked", "wide", "flex", "paged", "serving", "overhead", *_JOBS
 
 
@@ -142,8 +144,9 @@ def _time(name: str, table: Table, arguments: argparse.Namespace) -> Outcome:
 
 def _measure(name: str, arguments: argparse.Namespace) -> list[Outcome]:
     try:
-        if name == "serving":
-            return [serving.run(arguments.device, only=arguments.only, with_peers=not arguments.no_peer)]
+        if name in ("chosen", "serving"):
+            run = chosen.run if name == "chosen" else serving.run
+            return [run(arguments.device, only=arguments.only, with_peers=not arguments.no_peer)]
         outcomes = _MEASUREMENTS[name](arguments.device)
     except RuntimeError as error:
         outcomes = Outcome(f"{name}: FAILED: {error}", failed=True)
