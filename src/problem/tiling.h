@@ -28,7 +28,8 @@ inline int64_t tiles_per_head(const AttentionProblem& problem, int64_t pack, int
 /// The most keys that a query is likely to see.
 inline int64_t typical_keys(const AttentionProblem& problem) {
   const int64_t keys = problem.cu_seqlens_k ? problem.seq_k / std::max<int64_t>(problem.batch, 1) : problem.seq_k;
-  return std::min(keys, problem.window_left + problem.window_right + 1);
+  const int64_t chosen = problem.chosen ? problem.chosen->count * problem.chosen->block : keys;
+  return std::min({keys, chosen, problem.window_left + problem.window_right + 1});
 }
 
 /// Calls `pass` with the problem, or for a paged one with each of its parts: the sequences with up to `few` queries,

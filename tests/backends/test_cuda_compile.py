@@ -310,3 +310,35 @@ def test_the_small_kernels_compile(architecture):
     for report, _ in _cuda_compiler.helpers(architecture):
         assert_clean(report)
         assert " 0 bytes stack frame" in report
+
+
+CHOSEN = {"kv_heads": 2, "dim": 256, "index_block": 4}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "variant", "family"),
+    [
+        (90, CHOSEN, "grouped"),
+        (90, MLA | {"kv_heads": 1, "index_block": 1, "cache": ("bfloat16", 64, False)}, "grouped"),
+        (89, CHOSEN | {"dim": 128, "alibi": 1, "dropout": 1}, "general"),
+    ],
+)
+def test_the_loops_over_chosen_keys_are_tight(architecture, variant, family, tmp_path):
+    kernel, cubin = compile_attention(architecture, variant)
+    assert kernel.startswith(f"cuda {family}")
+    assert "chosen" in kernel
+    assert_no_spills(min((loop for loop in sass.product_loops(cubin, tmp_path) if "F2FP" in loop), key=len))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "variant"), [(90, CHOSEN), (89, CHOSEN | {"dim": 576, "dtype": "float32", "deterministic": True})]
+)
+def test_the_backward_pass_over_chosen_keys_is_tight(architecture, variant, tmp_path):
+    kernel, loops = compile_backward(architecture, variant, tmp_path)
+    assert kernel.endswith("chosen backward")
+    assert_no_spills(min(loops, key=len))
+
+
+def test_the_lists_of_chosen_keys_and_their_sums_compile():
+    for report, _ in _cuda_compiler.key_lists(*arguments(80, CHOSEN, "")):
+        assert_clean(report)

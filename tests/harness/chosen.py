@@ -9,12 +9,10 @@ import foveal
 
 # The back ends that have no kernels for chosen keys, by how their kernels' names begin.
 WITHOUT_FORWARD = [
-    "cuda",
     # ---
     "metal",
 ]
 WITHOUT_BACKWARD = [
-    "cuda",
     # ---
     "metal",
 ]

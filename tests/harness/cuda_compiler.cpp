@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "backends/cuda/common/block_mask.h"
+#include "backends/cuda/common/key_lists.h"
 #include "backends/cuda/common/score_tables.h"
 #include "backends/cuda/driver/nvrtc.h"
 #include "backends/cuda/families.h"
@@ -36,7 +37,7 @@ AttentionProblem make_problem(const nb::dict& fields) {
                      .seq_q = number("seq_q"),
                      .seq_k = number("seq_k"),
                      .heads = number("heads"),
-                     .kv_heads = number("heads"),
+                     .kv_heads = number(fields.contains("kv_heads") ? "kv_heads" : "heads"),
                      .dim = number("dim"),
                      .dim_v = number("dim_v")};
   p.q = p.k = contiguous(start, p.dtype, p.batch, p.seq_k, p.heads, p.dim);
@@ -48,6 +49,7 @@ AttentionProblem make_problem(const nb::dict& fields) {
   if (number("causal") != 0) p.window_right = 0;
   if (number("dropout") != 0) p.dropout.threshold = 1;
   if (fields.contains("score_tables")) p.score_tables = {memory};
+  if (fields.contains("index_block")) p.chosen = {{memory, DType::int32}, 512, number("index_block")};
   CommonOptions options;
   if (number("alibi") != 0) options.alibi_slopes = TensorView(memory, DType::float32, {p.heads});
   if (number("softcap") != 0) options.softcap = number("softcap");
@@ -201,6 +203,16 @@ void bind(nb::module_& module) {
                              limits.architecture));
     }
     return kernels;
+  });
+  module.def("key_lists", [](const nb::dict& fields, const nb::tuple& device, const std::string& family) {
+    const runtime::Limits limits = make_limits(device);
+    const AttentionProblem problem = make_problem(fields);
+    runtime::Defines defines = cuda::key_list_defines(problem, cuda::plan_attention(problem, limits, {family}));
+    defines.add("ELEMENT", static_cast<int>(problem.dtype));
+    const auto file = [&](const std::string& name) {
+      return compile(cuda::embedded_source("backends/cuda/" + name), defines, limits.architecture);
+    };
+    return nb::make_tuple(file("common/kernels/chosen/lists.cu"), file("chosen/kernels/key_sums.cu"));
   });
   module.def("shared", [](const std::string& name, const nb::dict& macros, int architecture) {
     runtime::Defines defines;

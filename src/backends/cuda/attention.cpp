@@ -32,6 +32,8 @@ void run_pass(Call& call, const AttentionProblem& whole, const AttentionProblem&
 
 void attend(Call& call, const AttentionProblem& problem) {
   if (should_round_to_half(problem)) return run_pass(call, problem, round_to_half(call, problem));
+  // With chosen keys, a prompt's tiles are much like a decode's, so one pass takes them all.
+  if (problem.chosen && (problem.deterministic || problem.seq_q > kFewQueries)) return run_pass(call, problem, problem);
   // Decodes are bound by memory and a prefill by arithmetic, so the two passes of a mixed batch run at the same time.
   for_each_pass(problem, kFewQueries, [&](const AttentionProblem& pass) {
     if (runs_beside_prefill(pass, call.limits())) call.enter_branch();
@@ -44,7 +46,6 @@ void attend(Call& call, const AttentionProblem& problem) {
 }  // namespace
 
 void attention(const AttentionProblem& given, const Context& context) {
-  if (given.chosen) throw std::invalid_argument("attention: indices is set, but CUDA has no kernel for chosen keys");
   Call call(given.device.index, context);
   AttentionProblem problem = given;
   problem.score_tables = fill_score_tables(call, problem);

@@ -7,7 +7,7 @@ namespace foveal::cuda {
 
 void clear(const ClearProblem& problem, const Context& context) {
   Call call(problem.device.index, context);
-  Parts(call, problem, 0).sum(call);
+  clear(call, problem);
 }
 
 runtime::Device& users_device(int index) { return Gpu::at(index).users_device(); }

@@ -19,6 +19,22 @@ namespace {
 
 using abi::u32;
 
+ClearProblem mask_gradient_of(const BackwardProblem& p) {
+  const Strided& grad = p.grad_mask;
+  const auto extent = [](int64_t stride, int64_t size) { return stride == 0 ? 1 : size; };
+  return {p.device,
+          grad,
+          extent(grad.batch_stride, p.batch),
+          extent(grad.row_stride, p.seq_q),
+          extent(grad.head_stride, p.heads),
+          extent(grad.column_stride, p.seq_k)};
+}
+
+bool sums_mask_gradient(const BackwardProblem& p) {
+  const ClearProblem grad = mask_gradient_of(p);
+  return p.grad_mask && (grad.batch < p.batch || grad.rows < p.seq_q || grad.heads < p.heads || grad.columns < p.seq_k);
+}
+
 /// One call's launches: the rows' statistics, the passes, and whatever finishes their results.
 class Backward {
  public:
@@ -33,6 +49,12 @@ class Backward {
 
   void run() {
     set_up_rows();
+    problem_.chosen ? run_over_chosen_keys() : run_passes();
+    if (problem_.grad_sinks) launch_rows("sum_sink_terms", problem_.heads);
+  }
+
+ private:
+  void run_passes() {
     const bool has_keys = problem_.seq_k > 0;
     abi::PassParams keys = has_keys ? pass_params(plan_.keys) : abi::PassParams{};
     abi::PassParams queries = plan_.queries ? pass_params(*plan_.queries) : abi::PassParams{};
@@ -53,10 +75,24 @@ class Backward {
       launch_rows("finish_rows", query_tiles());
     }
     if (plan_.mask) launch_mask_pass(*plan_.mask);
-    if (problem_.grad_sinks) launch_rows("sum_sink_terms", problem_.heads);
   }
 
- private:
+  /// One pass, which adds to every gradient but dQ.
+  void run_over_chosen_keys() {
+    const Pass& pass = plan_.keys;
+    abi::PassParams params = pass_params(pass);
+    if (problem_.packed()) {
+      const std::array<TileRequest, 2> lists = {{{&rows_.view, abi::kQueryTile}, {&params.view, pass.tile_rows}}};
+      list_packed_tiles(call_, problem_, lists, /*owns_keys=*/true);
+    }
+    launch_rows("prepare_rows", query_tiles());
+    if (problem_.grad_mask) clear(call_, mask_gradient_of(problem_));
+    const CapturedGradients captured(call_, problem_, params);
+    params.results[0] = to_abi(problem_.grad_q);
+    pass.family->backward.launch(call_, problem_, pass, params);
+    captured.sum(call_);
+  }
+
   /// Packed tensors have a batch stride of 0, but may have no sequences.
   int64_t outer() const { return problem_.packed() ? 1 : problem_.batch; }
   uint64_t query_tiles() const { return count_tiles(rows_.view); }
@@ -85,7 +121,7 @@ class Backward {
     }
     const int64_t row_tiles = per_head * problem_.heads, columns = round_up(problem_.dim, 16);
     return {.statistics = call_.scratch<float>((row_tiles + abi::kIdleRowTiles) * abi::kRowTileFloats),
-            .sums = plan_.queries ? nullptr : call_.scratch<float>(row_tiles * abi::kMmaRows * columns),
+            .sums = plan_.keys.adds_dq ? call_.scratch<float>(row_tiles * abi::kMmaRows * columns) : nullptr,
             .per_head = static_cast<u32>(per_head),
             .per_batch_row = static_cast<u32>(per_batch_row),
             .idle = static_cast<u32>(row_tiles),
@@ -146,15 +182,7 @@ class Backward {
   }
 
   void launch_mask_pass(const Pass& pass) {
-    const BackwardProblem& p = problem_;
-    const Strided& grad = p.grad_mask;
-    const auto extent = [](int64_t stride, int64_t size) { return stride == 0 ? 1 : size; };
-    const ClearProblem result = {p.device,
-                                 grad,
-                                 extent(grad.batch_stride, p.batch),
-                                 extent(grad.row_stride, p.seq_q),
-                                 extent(grad.head_stride, p.heads),
-                                 extent(grad.column_stride, p.seq_k)};
+    const ClearProblem result = mask_gradient_of(problem_);
     abi::PassParams params = pass_params(pass);
     launch(pass.family->mask_gradient, pass, params, {&result, 1});
   }
@@ -168,8 +196,12 @@ class Backward {
 }  // namespace
 
 void attention_backward(const BackwardProblem& problem, const Context& context) {
-  if (problem.chosen)
-    throw std::invalid_argument("attention_backward: indices is set, but CUDA has no kernel for chosen keys");
+  if (problem.deterministic && problem.chosen && sums_mask_gradient(problem)) {
+    throw std::invalid_argument(
+        "attention_backward: deterministic is set, but with indices on CUDA the gradient of a mask that is broadcast "
+        "is "
+        "summed in an order that varies; detach or expand the mask, or leave deterministic off");
+  }
   if (problem.deterministic && has_captured_gradients(problem)) {
     throw std::invalid_argument(
         "attention_backward: deterministic is set, but on CUDA the gradient of a tensor that score_mod captures is "

@@ -12,6 +12,8 @@ namespace foveal::cuda {
 // The list, in order of preference. The last takes every problem.
 extern const Family kHopperFamily, kDecodeFamily, kGroupedFamily, kGeneralFamily;
 constexpr std::array kFamilies = {&kHopperFamily, &kDecodeFamily, &kGroupedFamily, &kGeneralFamily};
+// Not in the list, since it has no rival for its problems.
+extern const Family kChosenFamily;
 
 namespace {
 
@@ -90,6 +92,11 @@ BackwardPlan plan_backward(const BackwardProblem& problem, const runtime::Limits
     pass.family = &chosen;
     return pass;
   };
+  if (problem.chosen) {
+    BackwardPlan plan{.keys = plan_pass(kChosenFamily, &Family::backward, Side::queries)};
+    complete_pass(problem, plan.keys);
+    return plan;
+  }
   Request request = {problem, limits};
   const Family& chosen = choose_family(&Family::backward, request, family);
   BackwardPlan plan{.keys = plan_pass(chosen, &Family::backward, Side::keys)};
@@ -113,6 +120,7 @@ std::string describe(const AttentionProblem& problem, const Plan& plan) {
   if (family.name != family.forced_by) text.append(" ").append(family.name);
   if (plan.splits > 1) text.append(" in ").append(std::to_string(plan.splits)).append(" splits");
   if (plan.stream_k_ctas > 0) text.append(" stream-K");
+  if (problem.chosen && family.name != "chosen") text.append(" chosen");
   if (problem.paging) text.append(" paged");
   if (problem.out.dtype != problem.dtype) text.append(" from float32");
   return text;

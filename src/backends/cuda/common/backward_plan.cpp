@@ -38,13 +38,13 @@ bool allows_one_pass(const BackwardProblem& problem) {
 void complete_pass(const BackwardProblem& problem, Pass& pass) {
   // A floating mask is usually a bias, which hides nothing.
   const bool dense = problem.mask.dtype == DType::boolean && dense_mask_repays(problem, pass);
-  if (dense || has_mask_function(problem)) use_block_mask(pass);
+  if ((dense || has_mask_function(problem)) && !problem.chosen) use_block_mask(pass);
   if (pass.side == Side::queries && has_captured_gradients(problem))
     pass.defines.add("DIFFERENTIATED_READS", static_cast<int>(problem.variant->differentiated.size()));
 }
 
 int64_t tiles_per_head(const AttentionProblem& view, const Pass& pass) {
-  return tiles_per_head(view, 1, pass.tile_rows) + (pass.side == Side::keys && view.key_start ? 1 : 0);
+  return tiles_per_head(view, pass.pack, pass.tile_rows) + (pass.side == Side::keys && view.key_start ? 1 : 0);
 }
 
 runtime::Defines pass_defines(const AttentionProblem& view, const Pass& pass) {

@@ -19,7 +19,7 @@ struct Pass : Plan {
 };
 
 struct BackwardPlan {
-  Pass keys;
+  Pass keys;                    ///< With chosen keys the only pass, which is over queries
   std::optional<Pass> queries;  ///< Unless the pass over keys adds up dQ too
   std::optional<Pass> mask;     ///< If the mask's gradient is wanted
 };

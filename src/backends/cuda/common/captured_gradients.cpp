@@ -37,8 +37,7 @@ CapturedGradients::CapturedGradients(Call& call, const BackwardProblem& problem,
     const auto [found, is_new] =
         copies_.try_emplace(tensor, call, as_row(problem.device, gradient.data, size), abi::kGradientCopies);
     const Parts& copies = found->second;
-    if (is_new)
-      Parts(call, as_row(problem.device, copies.first().data, abi::kGradientCopies * copies.stride()), 0).sum(call);
+    if (is_new) clear(call, as_row(problem.device, copies.first().data, abi::kGradientCopies * copies.stride()));
     *target++ = {static_cast<float*>(copies.first().data), static_cast<abi::u32>(copies.stride())};
   }
 }

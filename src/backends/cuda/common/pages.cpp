@@ -36,7 +36,7 @@ PageOrders page_orders(const AttentionProblem& problem) {
   const Paging& paging = *problem.paging;
   PageOrders orders = {order_of_rows(problem.k, paging.k, problem.dim),
                        order_of_rows(problem.v, paging.v, problem.dim_v)};
-  if (orders.values == abi::kByElement && size_of(problem.dtype) == 2 &&
+  if (orders.values == abi::kByElement && size_of(problem.dtype) == 2 && !problem.chosen &&
       has_pieces_of_columns(problem.v, paging.v, paging.page, kVectorBytes / size_of(problem.v.dtype))) {
     orders.values = abi::kByColumn;
   }

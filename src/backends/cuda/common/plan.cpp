@@ -17,9 +17,9 @@ bool has_many_scores(const AttentionProblem& problem) {
 }
 
 bool should_round_to_half(const AttentionProblem& problem) {
-  // Rounding reads the keys once more, which costs a few queries more than it saves them.
+  // Rounding reads all the keys once more, which costs more than it saves few queries, or those that choose few keys.
   return problem.precision == Precision::half && problem.dtype == DType::float32 && !is_decoding(problem) &&
-         problem.seq_k > 0 && !problem.paging;
+         problem.seq_k > 0 && !problem.paging && !problem.chosen;
 }
 
 int count_residents(const Plan& plan, const runtime::Limits& limits, size_t static_bytes) {

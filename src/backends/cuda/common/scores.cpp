@@ -27,8 +27,8 @@ void add_preset_defines(const variant::Presets& presets, runtime::Defines& defin
 int mask_layout(const AttentionProblem& problem) {
   const Strided& mask = problem.mask;
   if (!mask || mask.column_stride != 1) return abi::kMaskStrided;
-  const bool paired =
-      rows_are_aligned(mask, problem.seq_k, 2 * size_of(mask.dtype)) && problem.seq_k % 2 == 0 && !problem.key_start;
+  const bool paired = rows_are_aligned(mask, problem.seq_k, 2 * size_of(mask.dtype)) && problem.seq_k % 2 == 0 &&
+                      !problem.key_start && !problem.chosen;
   return paired ? abi::kMaskPaired : abi::kMaskContiguous;
 }
 

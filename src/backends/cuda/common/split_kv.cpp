@@ -4,6 +4,7 @@
 
 #include "backends/cuda/common/block_mask.h"
 #include "backends/cuda/common/functions.h"
+#include "backends/cuda/common/key_lists.h"
 #include "backends/cuda/common/tiled_launch.h"
 #include "base/numbers.h"
 
@@ -41,7 +42,11 @@ abi::SplitKvParams prepare(Call& call, const AttentionProblem& problem, const Pl
   abi::SplitKvParams params = {make_params(call, problem, plan), static_cast<abi::u32>(plan.chunks),
                                static_cast<abi::u32>(plan.splits)};
   list_packed_tiles(call, problem, plan, params);
-  params.block_mask = build_block_mask(call, problem, plan, params, Reader::forward, plan.tile_rows);
+  if (problem.chosen) {
+    params.lists = list_keys(call, problem, plan, params);
+  } else {
+    params.block_mask = build_block_mask(call, problem, plan, params, Reader::forward, plan.tile_rows);
+  }
   return params;
 }
 
@@ -77,7 +82,8 @@ void split_keys(const AttentionProblem& problem, const runtime::Limits& limits, 
   // Stream-K counts in 32 bits. A batch with more blocks has tiles enough without it.
   constexpr int64_t kMostLineBlocks = 1 << 30, kMostGap = 4;
   const int64_t places = int64_t{limits.processors} * plan.resident;
-  if (!problem.paging) {
+  // Lists of chosen keys are about equally long, and so need no stream-K.
+  if (!problem.paging || (problem.chosen && !problem.deterministic)) {
     plan.splits = count_splits(problem, places, plan);
   } else if (problem.deterministic) {
     // The lengths are on the device, and stream-K would tie one sequence's rounding to the others.
@@ -153,6 +159,7 @@ void launch_split_kv(Call& call, const AttentionProblem& problem, const Plan& pl
   const bool combines_after = plan.splits > 1 && !plan.combines_in_cluster;
   if (combines_after) params.partials = allocate_partials(call, plan, work_tiles * params.splits * plan.tile_rows);
   runtime::Launch launch = launch_of(plan, {work_tiles, params.splits});
+  launch.overlaps = problem.chosen.has_value();  // with the launch that lists the keys
   if (plan.combines_in_cluster) launch.cluster_rows = static_cast<int>(plan.splits);
   launch_with_functions(call, problem, library->kernel("attention"), launch, params);
   if (combines_after) {
@@ -160,6 +167,12 @@ void launch_split_kv(Call& call, const AttentionProblem& problem, const Plan& pl
     launch_with_functions(
         call, problem, library->kernel("combine_splits"),
         combine_launch({work_tiles}, rows, int64_t{call.limits().processors} * abi::kCombineResidents / 2), params);
+  }
+  if (problem.chosen && queries_in_tile(problem, plan) > 1) {
+    // See kernels/chosen/splits.cuh. It seldom has work, so its CTAs each look at many tiles.
+    params.lists.repairs = params.splits = 1;
+    launch.groups = {std::min<uint64_t>(work_tiles, call.limits().processors * plan.resident)};
+    launch_with_functions(call, problem, library->kernel("attention"), launch, params);
   }
 }
 

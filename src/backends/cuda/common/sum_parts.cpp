@@ -32,4 +32,8 @@ void Parts::sum(const Call& call) const {
               {{ceil_div<uint64_t>(vectors, abi::kSumThreads)}, {abi::kSumThreads}}, params);
 }
 
+void clear(Call& call, const ClearProblem& array) {
+  if (array.batch * array.rows * array.heads * array.columns > 0) Parts(call, array, 0).sum(call);
+}
+
 }  // namespace foveal::cuda

@@ -23,4 +23,7 @@ class Parts {
   Strided first_;
 };
 
+/// Fills the array with zeros, unless it is empty.
+void clear(Call& call, const ClearProblem& array);
+
 }  // namespace foveal::cuda

@@ -47,6 +47,7 @@ bool may_be_speculative(const Request& request) {
 
 Reason why_not(const Request& request) {
   const AttentionProblem& problem = request.problem;
+  if (problem.chosen) return request.refuse("takes no chosen keys");
   if (request.tiles) return request.refuse("has tiles of one size, but FOVEAL_TILES is set");
   if (typical_rows(problem, heads_in_tile(problem)) > kRows || (!request.forced && may_be_speculative(request))) {
     return request.refuse("needs up to ", kRows, " query rows for each key head, but expects more");

@@ -4,12 +4,14 @@
 
 #include "backends/cuda/common/block_mask.h"
 #include "backends/cuda/common/functions.h"
+#include "backends/cuda/common/key_lists.h"
 #include "backends/cuda/common/pages.h"
 #include "backends/cuda/common/scores.h"
 #include "backends/cuda/common/split_kv.h"
 #include "backends/cuda/general/general.h"
 #include "base/numbers.h"
 #include "base/text.h"
+#include "problem/layout.h"
 
 namespace foveal::cuda::general {
 namespace {
@@ -36,6 +38,17 @@ void add_paged_defines(const AttentionProblem& problem, runtime::Defines& define
   defines.add("PAGED", 1).add("KEY_STEP", by_column ? kVectorBytes / size_of(problem.v.dtype) : 1);
 }
 
+/// Those of kernels/key_pages.cuh, for chosen keys that are not in a cache.
+void add_row_defines(const AttentionProblem& problem, runtime::Defines& defines) {
+  const auto order = [](const Strided& array, int64_t columns) {
+    return rows_are_aligned(array, columns, kVectorBytes) ? abi::kByRow : abi::kByElement;
+  };
+  add_format_defines(problem, defines);
+  defines.add("KEY_ORDER", order(problem.k, problem.dim))
+      .add("VALUE_ORDER", order(problem.v, problem.dim_v))
+      .add("KEY_GROUP", 0);
+}
+
 class Planner {
  public:
   Planner(const AttentionProblem& problem, const runtime::Limits& limits)
@@ -48,6 +61,9 @@ class Planner {
         pack_(heads_in_tile(problem)) {}
 
   bool fits(Shape shape) const {
+    // Queries that choose unrelated keys each multiply all the others' too, so more rows would cost more than they
+    // save.
+    if (problem_.chosen && (shape.row_tiles > 1 || shape.rows() > kGroupRows)) return false;
     return registers(shape) <= budget(shape) && shared_bytes(shape) + static_bytes(shape) <= limits_.group_memory;
   }
 
@@ -97,7 +113,12 @@ class Planner {
               .chunk_columns = columns_};
     plan.resident = count_residents(plan, limits_, static_bytes(shape));
     split_keys(problem_, limits_, plan);
-    if (has_mask_function(problem_) || dense_mask_repays(problem_, plan)) use_block_mask(plan);
+    if (problem_.chosen) {
+      use_key_lists(problem_, plan);
+      if (!problem_.paging) add_row_defines(problem_, plan.defines);
+    } else if (has_mask_function(problem_) || dense_mask_repays(problem_, plan)) {
+      use_block_mask(plan);
+    }
     if (problem_.paging) add_paged_defines(problem_, plan.defines);
     const int q_registers = shape.row_tiles * dim_ * size_ / 8;
     plan.defines.add("DIM", dim_)
@@ -124,7 +145,7 @@ class Planner {
                                                   (problem_.dropout ? 4 : 0);
     const int functions = shape.row_tiles * shape.block > 16 ? function_registers(problem_, scores) : 0;
     constexpr int kPaging = 20;
-    return (problem_.paging ? kPaging : 0) + functions +
+    return (problem_.paging || problem_.chosen ? kPaging : 0) + functions +
            shape.row_tiles * (columns_ / 2 + (size_ == 4 ? 3 : 1) * scores + options);
   }
 

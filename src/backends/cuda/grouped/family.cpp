@@ -6,6 +6,7 @@
 #include "backends/cuda/common/family.h"
 #include "backends/cuda/common/functions.h"
 #include "backends/cuda/common/kernels/split_kv/params.h"
+#include "backends/cuda/common/key_lists.h"
 #include "backends/cuda/common/pages.h"
 #include "backends/cuda/common/scores.h"
 #include "backends/cuda/common/split_kv.h"
@@ -38,8 +39,8 @@ int box_rows(const AttentionProblem& problem) {
 
 bool can_multicast(const AttentionProblem& problem) {
   constexpr int kSwizzledRows = 8;
-  return can_map(problem.k, problem.dim) && can_map(problem.v, problem.dim_v) && box_rows(problem) >= kSwizzledRows &&
-         (!problem.paging || problem.paging->blocks > 0);
+  return !problem.chosen && can_map(problem.k, problem.dim) && can_map(problem.v, problem.dim_v) &&
+         box_rows(problem) >= kSwizzledRows && (!problem.paging || problem.paging->blocks > 0);
 }
 
 /// Whether the queries make enough tiles without splitting their keys.
@@ -53,6 +54,7 @@ bool is_prefill(const AttentionProblem& problem, const runtime::Limits& limits) 
 /// since stream-K gives such tiles to CTAs that read the same keys at the same time, and so share them in L2.
 int64_t choose_pack(const AttentionProblem& problem) {
   const int64_t group = heads_in_tile(problem), queries = typical_rows(problem, 1);
+  if (problem.chosen) return group % kCtaRows == 0 ? kCtaRows : group;  // Such tiles of a query have one list.
   if (!is_pass_of_few_queries(problem)) return group;
   const int64_t tiles = ceil_div(group * queries, kCtaRows);
   int64_t ways = std::min(group, tiles);
@@ -126,7 +128,8 @@ Plan plan_forward(const Request& request) {
   const int stages = fit_stages(problem, request.limits, plan);
   if (!prefill) split_keys(problem, request.limits, plan);
   const bool clustered = is_clustered(problem, plan);
-  if (has_mask_function(problem)) use_block_mask(plan);
+  if (problem.chosen) use_key_lists(problem, plan);
+  if (has_mask_function(problem) && !problem.chosen) use_block_mask(plan);
   if (!can_map_for_stores(problem.out, problem.dim_v)) plan.defines.add("STRIDED_OUTPUT", 1);
   if (problem.paging) plan.defines.add("PAGED", 1).add("KEY_STEP", clustered ? box_rows(problem) : 1);
   plan.defines.add("STORED", static_cast<int>(problem.k.dtype))

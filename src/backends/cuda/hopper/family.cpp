@@ -25,6 +25,7 @@ Reason why_not_pages(const Request& request) {
 Reason why_not(const Request& request) {
   const AttentionProblem& problem = request.problem;
   const int architecture = request.limits.architecture;
+  if (problem.chosen) return request.refuse("takes no chosen keys");
   if (architecture != 90) return request.refuse("needs sm_90, but the device is sm_", architecture);
   if (problem.dtype == DType::float32) return request.refuse("needs 16-bit inputs, but q is float32");
   if (std::max(problem.dim, problem.dim_v) > kMaxDim) {

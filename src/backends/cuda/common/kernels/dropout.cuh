@@ -36,19 +36,19 @@ struct DropoutMask {
     return (x ^ x >> 15) * kSecondFactor < p.dropout.threshold;
   }
 
-  template <int N>
-  FV_INLINE void apply(float (&weights)[N], const AttentionParams& p, u32 column) const {
+  template <int N, class Block>
+  FV_INLINE void apply(float (&weights)[N], const AttentionParams& p, const Block& column) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (drops(p, column, i)) weights[i] = 0;
+      if (drops(p, start_for(column, i), i)) weights[i] = 0;
     }
   }
 
-  template <int N>
-  FV_INLINE void apply(u32 (&pairs)[N][4], const AttentionParams& p, u32 column) const {
+  template <int N, class Block>
+  FV_INLINE void apply(u32 (&pairs)[N][4], const AttentionParams& p, const Block& column) const {
 #pragma unroll
     for (int i = 0; i < 8 * N; ++i) {
-      if (drops(p, column, i)) pair_at(pairs, i) &= i % 2 ? 0x0000ffffu : 0xffff0000u;
+      if (drops(p, start_for(column, i), i)) pair_at(pairs, i) &= i % 2 ? 0x0000ffffu : 0xffff0000u;
     }
   }
 };

@@ -4,8 +4,9 @@
 #include "backends/cuda/common/kernels/scores.cuh"
 
 // Hides the scores that the mask function does. A full block does not need it.
-template <int N>
-FV_INLINE void mask_by_function(float (&s)[N], const AttentionParams& p, const ScoreRow (&rows)[2], int column) {
+template <int N, class Block>
+FV_INLINE void mask_by_function(float (&s)[N], const AttentionParams& p, const ScoreRow (&rows)[2],
+                                const Block& column) {
 #pragma unroll
   for (int i = 0; HAS_MASK_FUNCTION && i < N; ++i) {
     if (!mask_function(p, index_in_block<false>(rows, column, i)).at[0].truth) s[i] = -infinity();

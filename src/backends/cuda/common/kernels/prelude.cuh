@@ -86,6 +86,10 @@ FV_INLINE constexpr int row_of(int i) { return i / 2 % 2; }
 FV_INLINE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 FV_INLINE int first_column() { return threadIdx.x % 4 * 2; }
 
+// A `Block` of columns is given by where it starts. One whose columns are scattered (chosen/block.cuh) says for each
+// element where a block of neighbours would have to start, for the element to be in the same column.
+FV_INLINE int start_for(int block, int /*i*/) { return block; }
+
 // Reductions over the four lanes that share an accumulator row.
 FV_INLINE float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, 1));

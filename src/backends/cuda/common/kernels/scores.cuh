@@ -55,9 +55,9 @@ struct ScoreRow {
 };
 
 // The index of a thread's score i in the block that starts at `column`.
-template <bool TRANSPOSED>
-FV_INLINE ScoreIndex index_in_block(const ScoreRow (&rows)[2], int column, int i) {
-  const int first = column + first_column(), r = UNPACKED ? 0 : row_of(i);
+template <bool TRANSPOSED, class Block>
+FV_INLINE ScoreIndex index_in_block(const ScoreRow (&rows)[2], const Block& column, int i) {
+  const int first = start_for(column, i) + first_column(), r = UNPACKED ? 0 : row_of(i);
   ScoreIndex index = rows[row_of(i)].index_of<TRANSPOSED>(first + column_of(i));
   index.distance = rows[r].index_of<TRANSPOSED>(first).distance;
   index.shift = (column_of(i) - 8 * (row_of(i) - r)) * (TRANSPOSED ? -1 : 1);
@@ -130,16 +130,16 @@ struct ScoreDerivative {
 };
 
 // Turns the products q . k of the block that starts at `column` into scores. A full block needs no `reads_mask`.
-template <bool TRANSPOSED = false, int N>
-FV_INLINE void apply_score_steps(float (&s)[N], const AttentionParams& p, const ScoreRow (&rows)[2], int column,
-                                 const MaskFragment<N>& mask, bool reads_mask = true,
+template <bool TRANSPOSED = false, int N, class Block>
+FV_INLINE void apply_score_steps(float (&s)[N], const AttentionParams& p, const ScoreRow (&rows)[2],
+                                 const Block& column, const MaskFragment<N>& mask, bool reads_mask = true,
                                  ScoreDerivative<N>* derivative = nullptr) {
-  const int first = column + first_column();
+  const int first = start_for(column, 0) + first_column();
   const float distance[2] = {float(first - rows[0].position), float(first - rows[1].position)};
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     if constexpr (HAS_PRESETS) {
-      const float along_row = distance[row_of(i)] + column_of(i);
+      const float along_row = distance[row_of(i)] + (start_for(column, i) - start_for(column, 0) + column_of(i));
       const FunctionResults results =
           preset_function(p, s[i], TRANSPOSED ? -along_row : along_row, rows[row_of(i)].per_head);
       s[i] = results.at[TRUE_SCORES ? kBeforeBias : kBeforeFactor].real;

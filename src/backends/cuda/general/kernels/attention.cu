@@ -17,6 +17,7 @@
 
 #include "backends/cuda/common/kernels/block_mask.cuh"
 #include "backends/cuda/common/kernels/carry.cuh"
+#include "backends/cuda/common/kernels/chosen/block.cuh"
 #include "backends/cuda/common/kernels/dropout.cuh"
 #include "backends/cuda/common/kernels/epilogue.cuh"
 #include "backends/cuda/common/kernels/function_mask.cuh"
@@ -24,7 +25,7 @@
 #include "backends/cuda/common/kernels/split_kv/combine.cuh"
 #include "backends/cuda/common/kernels/split_kv/work_tile.cuh"
 #include "backends/cuda/general/kernels/products.cuh"
-#if PAGED
+#if PAGED || CHOSEN
 #include "backends/cuda/general/kernels/key_pages.cuh"
 #else
 #include "backends/cuda/general/kernels/key_rows.cuh"
@@ -45,6 +46,9 @@ struct Warp {
   KeySource source;
   SharedRows<SLICES<DIM>, PITCH<DIM>, Q_IN_REGS> q;
   ScoreRow rows[ROW_TILES][2];
+#if CHOSEN
+  int members[ROW_TILES][2];
+#endif
   DropoutMask<> dropout[ROW_TILES];
   LazySoftmax softmax[ROW_TILES];
   Output o;
@@ -82,12 +86,16 @@ struct Warp {
         const WorkTile::Place place = work.place(p, own_row(m, r));
         rows[m][r] = ScoreRow::at(p, place.batch, place.head, place.index, place.position, t.first_key);
         dropout[m].start(p, r, t.batch, place.head, place.query, t.first_key);
+#if CHOSEN
+        members[m][r] = member_of(p, work, own_row(m, r));
+#endif
       }
     }
   }
 
   // Turns scores into probabilities, which float32 leaves in `s`, and rescales the output if it must.
-  FV_INLINE void online_softmax(Scores& s, OperandA<BLOCK_N> (&probs)[ROW_TILES], int key) {
+  template <class Block>
+  FV_INLINE void online_softmax(Scores& s, OperandA<BLOCK_N> (&probs)[ROW_TILES], const Block& key) {
     LazySoftmax::Shift shifts[ROW_TILES];
     bool stale = false;
 #pragma unroll
@@ -120,16 +128,30 @@ struct Warp {
   // that is `idle` sees none of the block, and only helps to copy.
   FV_INLINE void attend(int key, int next, bool more, bool idle, bool partial, bool full) {
     Scores s;
+#if CHOSEN
+    static_assert(ROW_TILES == 1, "the plan");
+    ListedBlock<BLOCK_N / 2> block;
+#else
+    const int block = key;
     MaskFragment<BLOCK_N / 2> mask[ROW_TILES];
+#endif
     if (!idle) {
+#if CHOSEN
+      block.fetch(p.lists, work.list, members[0], key);
+#else
 #pragma unroll
       for (int m = 0; m < ROW_TILES; ++m) mask[m].fetch(p, rows[m], key, partial ? work.tile.keys : 0);
+#endif
       mma_ABt<SLICES<DIM>, PITCH<DIM>>(s, q, memory + K_AT);
     }
     source.await_values(memory + V_AT);
     if (more) source.copy_keys<true>(p, work, memory + K_AT, next);
     if (idle) return;
 
+#if CHOSEN
+    source.correct_scores(s[0]);
+    block.score(s[0], p, work.list, work.tile, rows[0]);
+#else
       // The row tiles share each branch, since few instructions lie between them.
 #pragma unroll
     for (int m = 0; m < ROW_TILES; ++m) {
@@ -144,8 +166,9 @@ struct Warp {
 #pragma unroll
       for (int m = 0; m < ROW_TILES; ++m) mask_by_position(s[m], p, rows[m], key, {work.tile.keys, work.tile.keys});
     }
+#endif
     OperandA<BLOCK_N> probs[ROW_TILES];
-    online_softmax(s, probs, key);
+    online_softmax(s, probs, block);
     if (ELEMENT == kFloat32) {
       mma_AB<PITCH<DIM_V>>(o, s, memory + V_AT);
     } else {
@@ -164,7 +187,8 @@ struct Warp {
     copy_queries();
     source.copy_keys<false>(p, work, memory + K_AT, key);
     const int last_position = position(min(first_row + 16 * ROW_TILES, t.rows - t.row) - 1);
-    const int visible_end = uniform(t.row + first_row < t.rows ? last_position + p.window_right + 1 : 0);
+    const int reach = CHOSEN ? end * BLOCK_N : last_position + p.window_right + 1;
+    const int visible_end = uniform(t.row + first_row < t.rows ? reach : 0);
     const FullKeys full = FullKeys::of(p, uniform(position(first_row)), uniform(last_position), t.keys);
     source.await_keys(memory + K_AT);
     source.copy_values<false>(p, work, memory + V_AT, key);
@@ -203,6 +227,9 @@ struct Warp {
     for (int i = 0; i < 2 * ROW_TILES; ++i) {
       const int m = i / 2, r = i % 2;
       if (r == 0) source.correct_results(o[m], softmax[m].row_sum);
+#if CHOSEN
+      if (r == 0) check_results(p, work, own_row(m, 0), o[m], softmax[m].row_sum);
+#endif
       const float row_max = softmax[m].row_max[r], sum = quad_sum(softmax[m].row_sum[r]);
       const WorkTile::Place place = work.place(p, own_row(m, r));
       if (!place.present) continue;

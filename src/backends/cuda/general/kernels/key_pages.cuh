@@ -1,4 +1,5 @@
-// Copying blocks of keys and values from a paged cache. key_rows.cuh describes the interface.
+// Copying blocks of keys and values from a paged cache, or chosen keys from anywhere. key_rows.cuh describes the
+// interface.
 //
 // Macros, beside those of stored.cuh:
 //   KEY_ORDER, VALUE_ORDER  see params.h
@@ -53,6 +54,9 @@ struct KeySource {
   // copy waits for it.
   TableEntry entries[HELD];
   int slots[HELD];  // negative if there is no such key
+#if CHOSEN
+  u32 units[HELD];  // of the block after that
+#endif
   RowStarts values;
   float key_scale, value_scale;
   bool bad;
@@ -63,32 +67,46 @@ struct KeySource {
     bad = !check_scales(p, work.kv_head(p));
   }
 
-  FV_INLINE void look_up(const Paging& paging, const Tile& t, int key) {
+  // `number` counts within the sequence. A batch row that is not paged is as one page.
+  FV_INLINE void find_slot(const Paging& paging, const Tile& t, int i, u32 number, bool present) {
+    const u32 logical_page = PAGED ? number / paging.page_size : 0;
+    if (PAGED) entries[i].load(paging, t.batch, logical_page, present);
+    slots[i] = present ? int(PAGED ? number - logical_page * paging.page_size : t.first_k + number) : -1;
+  }
+
+  template <bool FIRST>
+  FV_INLINE void look_up(const SplitKvParams& p, const WorkTile& work, int key) {
+    const Tile& t = work.tile;
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
       const int row = 32 * i + threadIdx.x % 32;
-      const bool present = key >= 0 && row < min(t.keys - key, BLOCK_N);
-      const u32 number = t.first_key + key + row, logical_page = number / paging.page_size;
-      entries[i].load(paging, t.batch, logical_page, present);
-      slots[i] = present ? int(number - logical_page * paging.page_size) : -1;
+#if CHOSEN
+      const auto unit_in = [&](int block) { return work.list.unit_to_read(p.lists, row < BLOCK_N ? block + row : -1); };
+      const int listed = KeyList::key_in(t, FIRST ? unit_in(key) : units[i], row);
+      units[i] = unit_in(key - BLOCK_N);
+      find_slot(p.paging, t, i, t.first_key + listed, listed < t.keys);
+#else
+      find_slot(p.paging, t, i, t.first_key + key + row, key >= 0 && row < min(t.keys - key, BLOCK_N));
+#endif
     }
   }
 
   template <bool FULL>
-  FV_INLINE void copy_keys(const AttentionParams& p, const WorkTile& work, u32 to, int key) {
-    if (!FULL || BLOCK_MASK) look_up(p.paging, work.tile, key);
+  FV_INLINE void copy_keys(const SplitKvParams& p, const WorkTile& work, u32 to, int key) {
+    if (!FULL || BLOCK_MASK) look_up<true>(p, work, key);
     RowStarts keys;
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
-      const i64 page = entries[i].value(p.paging);
-      const bool present = slots[i] >= 0, good = present && is_page(p.paging, page);
+      const i64 page = PAGED ? entries[i].value(p.paging) : work.tile.batch;
+      const bool present = slots[i] >= 0, good = present && (!PAGED || is_page(p.paging, page));
       bad |= present && !good;
+      if (CHOSEN && present && !good) report_index(p.faults, kBlockTable, work.tile.batch, page);
       keys.held[i] = good ? address_of<STORED_BITS>(p.k, page, slots[i], work.kv_head(p)) : nullptr;
       const char* value = address_of<STORED_BITS>(p.v, page, slots[i], work.kv_head(p));
       values.held[i] = good ? value + ValueCopy::first_value(p, work) : nullptr;
     }
     KeyCopy::copy(p, to, keys, work.tile.keys - key);
-    if (!BLOCK_MASK) look_up(p.paging, work.tile, key - BLOCK_N);
+    if (!BLOCK_MASK) look_up<false>(p, work, key - BLOCK_N);
   }
 
   template <bool FULL>
@@ -111,6 +129,6 @@ struct KeySource {
   }
 
   FV_INLINE void report_faults(const AttentionParams& p, const WorkTile& work) const {
-    if (any_lane(bad)) report_bad_pages(p, work.tile);
+    if (!CHOSEN && any_lane(bad)) report_bad_pages(p, work.tile);
   }
 };

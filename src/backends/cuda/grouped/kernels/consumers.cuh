@@ -1,6 +1,7 @@
 // The two consumer warpgroups of the grouped attention kernel, which have the same 64 rows.
 #pragma once
 
+#include "backends/cuda/common/kernels/chosen/block.cuh"
 #include "backends/cuda/common/kernels/function_mask.cuh"
 #include "backends/cuda/common/kernels/sm90/async_copy.cuh"
 #include "backends/cuda/common/kernels/sm90/tma.cuh"
@@ -138,19 +139,30 @@ struct ScoreGroup {
     fence_async_proxy();
     await_group(0);
 
+#if CHOSEN
+    const int members[2] = {member_of(p, work, own_row(0)), member_of(p, work, own_row(1))};
+#endif
     const int first_key = walk.key;
     const bool staggered = is_staggered(p, t);
     output.run(p, split, walk, sm.q() + first_row_of_warp() % CTA_ROWS * 128, [&] {
       const auto stage = ring.take();
       const int key = walk.key;
-      const bool partial = HAS_MASK_FUNCTION && walk.blocks.is_partial(key);
+      [[maybe_unused]] const bool partial = HAS_MASK_FUNCTION && walk.blocks.is_partial(key);
       walk.advance();
+#if CHOSEN
+      ListedBlock<BLOCK_N / 2> block;
+      block.fetch(p.lists, work.list, members, key);
+#endif
       mma_QKt(stage, staggered && key != first_key);
 #pragma unroll
       for (int i = 0; FP8 && i < BLOCK_N / 2; ++i) s[i] *= key_scale;
+#if CHOSEN
+      block.score(s, p, work.list, t, rows);
+#else
       apply_score_steps(s, p, rows, key, {});
       if (partial) mask_by_function(s, p, rows, key);
       if (!full.cover(key, BLOCK_N)) mask_by_position(s, p, rows, key, {keys, keys});
+#endif
       Probabilities probs;
       output.softmax.step(s, output.o, p.rate, probs);
       Relay{sm}.write(probs, output.softmax);

@@ -88,13 +88,25 @@ struct RowLoader {
     const Array& array = part.of_values() ? p.v : p.k;
     const u32 head = split.work.kv_head(p);
     const bool staggered = is_staggered(p, split.work.tile);
+    const auto row_at = [&](int i) { return first_row + (32 * i + threadIdx.x % 32) % ROWS; };
+    BlockWalk walk(p, split);
+#if CHOSEN
+    u32 units[HELD];  // The list is read a block ahead.
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) units[i] = split.work.list.unit_to_read(p.lists, walk.key + row_at(i));
+#endif
 #pragma unroll 1
-    for (BlockWalk walk(p, split); walk.more(); walk.advance()) {
+    for (; walk.more(); walk.advance()) {
       const char* starts[HELD];
 #pragma unroll
       for (int i = 0; i < HELD; ++i) {
-        const KeyPlace key =
-            KeyPlace::of(p, split.work.tile, walk.key + first_row + (32 * i + threadIdx.x % 32) % ROWS);
+#if CHOSEN
+        const int number = KeyList::key_in(split.work.tile, units[i], row_at(i));
+        units[i] = split.work.list.unit_to_read(p.lists, walk.key - BLOCK_N + row_at(i));
+#else
+        const int number = walk.key + row_at(i);
+#endif
+        const KeyPlace key = KeyPlace::of(p, split.work.tile, number);
         starts[i] = key.present ? address_of<STORED_BITS>(array, key.batch, key.row, head) + part.column() * STORED_SIZE
                                 : nullptr;
         if (staggered && key.present) prefetch(starts[i]);

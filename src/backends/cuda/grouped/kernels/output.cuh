@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cuda/common/kernels/carry.cuh"
+#include "backends/cuda/common/kernels/chosen/splits.cuh"
 #include "backends/cuda/common/kernels/sm90/wgmma.cuh"
 #include "backends/cuda/grouped/kernels/row_store.cuh"
 
@@ -62,6 +63,9 @@ struct OutputColumns {
       if (!walk.more()) break;
       if (COUNT > 0) carry.keep(softmax, o);
     }
+#if CHOSEN
+    if constexpr (COUNT > 0) check_results(p, split.work, own_row(0), o, softmax.row_sum);
+#endif
     if constexpr (COUNT > 0) store_results<FIRST>(p, split, softmax, o, buffer);
   }
 };

@@ -87,8 +87,8 @@ struct Recompute {
     mask_by_position(s, p, rows, block, ends);
   }
 
-  template <class Shifts, class Statistics>
-  FV_INLINE void exponentiate(float (&s)[SCORES], const AttentionParams& p, int block, const Shifts& shifts,
+  template <class Block, class Shifts, class Statistics>
+  FV_INLINE void exponentiate(float (&s)[SCORES], const AttentionParams& p, const Block& block, const Shifts& shifts,
                               bool has_row_max, const Statistics& statistics) const {
     if (__builtin_expect(has_row_max, ELEMENT == kFloat32)) {
       // No weight passes 1, even if the forward pass rounded a huge score differently.
@@ -108,7 +108,7 @@ struct Recompute {
 #pragma unroll
     for (int i = 0; i < SCORES; ++i) {
       s[i] = fast_exp2(s[i]);
-      if (dropout.drops(p, block, i)) s[i] = -s[i];
+      if (dropout.drops(p, start_for(block, i), i)) s[i] = -s[i];
     }
   }
 
@@ -118,8 +118,8 @@ struct Recompute {
   }
 
   // Does nothing unless this is the pass that adds to the gradients of captured tensors.
-  template <class Deltas>
-  FV_INLINE void add_captured_gradients(const PassParams& pass, int block, const float (&weights)[SCORES],
+  template <class Block, class Deltas>
+  FV_INLINE void add_captured_gradients(const PassParams& pass, const Block& block, const float (&weights)[SCORES],
                                         const float (&dp)[SCORES], const Deltas& minus_delta) const {
     const AttentionParams& p = pass.view;
     add_to_captured<SCORES>(

@@ -143,7 +143,7 @@ FV_COMBINE_KERNEL(kCombineResidents / 2) combine_splits(const __grid_constant__ 
 }
 #endif
 
-#if PAGED && !PREFIXES
+#if PAGED && !PREFIXES && !CHOSEN
 // The grid has a column for each line, and a row for each of its teams.
 FV_COMBINE_KERNEL(kCombineResidents) combine_stream_k(const __grid_constant__ SplitKvParams p) {
   await_earlier_kernel();

@@ -1,7 +1,7 @@
 // What the host passes to the forward kernels that split keys among CTAs. Both sides compile this file.
 #pragma once
 
-#include "backends/cuda/common/kernels/params.h"
+#include "backends/cuda/common/kernels/chosen/params.h"
 #ifdef __CUDACC__
 #include "prefix_params.h"
 #else
@@ -49,6 +49,8 @@ struct SplitKvParams : AttentionParams {
   u32 line_partials;       // the partial results that a line has room for
   float prefill_cost;      // If not 0, a score of the prefill that runs beside takes as long as so many blocks.
   Prefixes prefixes;
+
+  KeyLists lists;  // with chosen keys
 };
 
 constexpr int kCombineThreads = 128, kCombineResidents = 8;

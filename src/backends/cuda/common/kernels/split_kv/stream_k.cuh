@@ -11,6 +11,7 @@
 //   STREAM_K  whether the launch is under it. A kernel that has the registers for both kinds may leave this out.
 #pragma once
 
+#include "backends/cuda/common/kernels/chosen/splits.cuh"
 #include "backends/cuda/common/kernels/split_kv/work_tile.cuh"
 
 #ifndef TEAMS
@@ -27,6 +28,7 @@ FV_INLINE bool is_under_stream_k(const SplitKvParams& p) {
 
 // As a kernel starts. That for the own keys admits the next one later, once the lists that both read are ready.
 FV_INLINE void admit_combine() {
+  if (CHOSEN) await_earlier_kernel();  // Both read the lists of keys too.
   if (PREFIXES != kOwnKeys) admit_next_kernel();
 }
 
@@ -50,6 +52,8 @@ struct Line {
 #if PREFIXES == 2
 #include "backends/cuda/common/kernels/split_kv/shared_tiles.cuh"
 using StreamK = SharedTiles;
+#elif CHOSEN
+using StreamK = ListedSplits;
 #else
 // Goes through a team's range of its line, which is the blocks from `from` up to `to`. The plan keeps a line within 31
 // bits.
@@ -187,11 +191,11 @@ struct StreamK {
 };
 #endif
 
-// Calls `compute` with each of the CTA's splits. Only with a paged cache may it have several.
+// Calls `compute` with each of the CTA's splits. Only with a paged cache or chosen keys may it have several.
 template <class Compute>
 FV_INLINE void for_each_split(const SplitKvParams& p, Compute compute) {
   Split split;
-  if constexpr (PAGED) {
+  if constexpr (PAGED || CHOSEN) {
     for (StreamK stream(p); stream.next(split);) compute(split);
   } else if (split.find(p)) {
     compute(split);

@@ -1,12 +1,12 @@
 // Split-KV: what one CTA computes, and the partial results that it leaves when a tile's keys are split.
 //
-// Macros:
+// Macros, beside those of chosen/key_list.cuh:
 //   BLOCK_M, BLOCK_N  rows in a tile, and keys in a block
 //   PREFIXES          see params.h; 0 if absent
 #pragma once
 
+#include "backends/cuda/common/kernels/chosen/key_list.cuh"
 #include "backends/cuda/common/kernels/split_kv/params.h"
-#include "backends/cuda/common/kernels/tile.cuh"
 
 #ifndef PREFIXES
 #define PREFIXES 0
@@ -20,6 +20,9 @@ struct WorkTile {
   Tile tile;
   int column;
   int first_member;  // of a shared tile's group
+#if CHOSEN
+  KeyList list;  // The blocks are of this, and not of the tile's keys.
+#endif
 
   struct Place {
     int query, head;  // The row of q is `query` after the tile's `first_q`.
@@ -33,10 +36,17 @@ struct WorkTile {
     if (index / p.chunks >= per_head * p.batch_heads) return false;
     tile = tile_at<BLOCK_M>(p, index / p.chunks, per_head, p.pack);
     column = index % p.chunks * DIM_V;
+#if CHOSEN
+    list = KeyList::of(p, p.lists, tile, kv_head(p), BLOCK_M).opened();
+#endif
     return true;
   }
 
+#if CHOSEN
+  FV_INLINE u32 blocks() const { return ceil_div(list.length, BLOCK_N); }
+#else
   FV_INLINE u32 blocks() const { return ceil_div(tile.keys, BLOCK_N); }
+#endif
   FV_INLINE u32 kv_head(const AttentionParams& p) const { return tile.head_group * p.pack / p.heads_per_kv; }
 
   FV_INLINE Place place(const SplitKvParams& p, int row) const {
@@ -85,8 +95,8 @@ struct Split {
 
   // The splits of a work tile lie a grid row apart. Neighbours then read the same keys of different heads, which in the
   // usual layout are neighbours in memory.
-  FV_INLINE bool find(const SplitKvParams& p) {
-    if (!work.find(p, blockIdx.x)) return false;
+  FV_INLINE bool find(const SplitKvParams& p, u32 index = blockIdx.x) {
+    if (!work.find(p, index)) return false;
     const u32 each = blocks_each(p, work);
     number = blockIdx.y;
     first = number * each;

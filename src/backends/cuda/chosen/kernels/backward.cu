@@ -1,0 +1,288 @@
+// The backward pass over chosen keys, for sm_80 and later, and for every dtype, head size and stride.
+//
+// Keys that are neighbours are chosen by unrelated queries, so there is no pass over keys. A CTA holds a tile of
+// queries by the heads of a group, as the forward pass does, and goes through its list. Each step has three parts:
+//
+//   1. The warps divide the scores, and leave P and dS in shared memory.
+//   2. They divide the rows and columns of dQ, and add dS K to it in their registers.
+//   3. They divide the columns of dS^T Q and P^T dO, and add those to the sums of dK and dV atomically. Meanwhile the
+//      next keys are copied.
+//
+// Macros, beside those of scores.cuh, dropout.cuh, chosen/block.cuh, operands.cuh and turns.cuh:
+//   MASK_GRADIENT  whether it is wanted
+//   PAIRED_DQ      whether two neighbouring elements of dQ can be stored at once
+#include "backends/cuda/chosen/kernels/key_sums.cuh"
+#include "backends/cuda/chosen/kernels/operands.cuh"
+#include "backends/cuda/chosen/kernels/turns.cuh"
+#include "backends/cuda/common/kernels/backward/epilogue.cuh"
+#include "backends/cuda/common/kernels/backward/recompute.cuh"
+#include "backends/cuda/common/kernels/chosen/block.cuh"
+
+constexpr int OWN_ROW_TILES = OWN_ROWS / 16, SCORING_WARPS = OWN_ROW_TILES * STEP_KEYS / BLOCK_N;
+static_assert(WARPS == kScatterWarps && SCORING_WARPS <= WARPS && ROW_TILES == 1, "the plan");
+
+// A warp's part of dQ
+constexpr int DQ_ROW_TILES = OWN_ROW_TILES > 1 ? 2 : 1, DQ_DOWN = OWN_ROW_TILES / DQ_ROW_TILES;
+constexpr int DQ_COLUMNS = 16 * ceil_div(DIM / 16, WARPS / DQ_DOWN);
+
+struct Warp {
+  const ScatterParams& params;
+  const Tile t;
+  char* const memory;
+  const AttentionParams& p = params.pass.view;
+  const u32 kv_head = t.head_group * p.pack / p.heads_per_kv, base = shared_address(memory);
+  const KeyList list = KeyList::of(p, params.lists, t, kv_head, OWN_ROWS).opened();
+  const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
+  const int score_row = warp % OWN_ROW_TILES * 16, score_key = warp / OWN_ROW_TILES * BLOCK_N;
+  const int dq_row = warp % DQ_DOWN * 16 * DQ_ROW_TILES, dq_column = warp / DQ_DOWN * DQ_COLUMNS;
+
+  Recompute recompute;
+  OwnStatistics statistics;
+  int members[2];
+  u32 next_units[ceil_div(STEP_KEYS, ROWS_AT_ONCE)];  // of the keys that this thread copies next
+  Accumulator<DQ_COLUMNS> dq[DQ_ROW_TILES] = {};
+
+  struct Row {
+    int query, head;
+    bool present;
+  };
+  FV_INLINE Row row_at(int row) const {
+    const u32 packed = t.row + row;
+    return {int(packed / p.pack), int(t.head_group * p.pack + packed % p.pack), int(packed) < t.rows};
+  }
+
+  // SIDE 0 is q, and SIDE 1 is dO.
+  template <int SIDE>
+  FV_INLINE auto own_tile(int row = 0) const {
+    if constexpr (OWN_IN_SHARED) {
+      constexpr int ROW_BYTES = PITCH<(SIDE ? DIM_V : DIM)>;
+      return SharedTile{base + (SIDE ? DO_AT : Q_AT) + row * ROW_BYTES, ROW_BYTES};
+    } else {
+      return GlobalTile{reinterpret_cast<const char**>(memory) + SIDE * OWN_ROWS + row,
+                        params.pass.own[SIDE].column_stride, SIDE ? p.dim_v : p.dim};
+    }
+  }
+
+  template <int SIDE>
+  FV_INLINE void copy_own() const {
+    const Array& array = params.pass.own[SIDE];
+#pragma unroll 1
+    for (int row = threadIdx.x / 8; row < OWN_ROWS; row += ROWS_AT_ONCE) {
+      const Row own = row_at(row);
+      const char* from = own.present ? address_of<ELEMENT>(array, t.batch, t.first_q + own.query, own.head) : nullptr;
+      if constexpr (OWN_IN_SHARED) {
+        copy_row<(SIDE ? DIM_V : DIM)>(true, own_tile<SIDE>(row).at, from, array, SIDE ? p.dim_v : p.dim);
+      } else if (threadIdx.x % 8 == 0) {
+        reinterpret_cast<const char**>(memory)[SIDE * OWN_ROWS + row] = from;
+      }
+    }
+  }
+
+  FV_INLINE void read_list(int position) {
+#pragma unroll
+    for (int i = 0; i * ROWS_AT_ONCE < STEP_KEYS; ++i)
+      next_units[i] = list.unit_at(position + i * ROWS_AT_ONCE + threadIdx.x / 8);
+  }
+
+  FV_INLINE void copy_keys() const {
+#pragma unroll
+    for (int i = 0; i * ROWS_AT_ONCE < STEP_KEYS; ++i) {
+      const int row = i * ROWS_AT_ONCE + threadIdx.x / 8, key = KeyList::key_in(t, next_units[i], row);
+      const auto start = [&](const Array& array) {
+        return key < t.keys ? address_of<ELEMENT>(array, t.batch, t.first_k + t.first_key + key, kv_head) : nullptr;
+      };
+      const bool exists = STEP_KEYS % ROWS_AT_ONCE == 0 || row < STEP_KEYS;
+      copy_row<DIM>(exists, base + K_AT + row * PITCH<DIM>, start(p.k), p.k, p.dim);
+      if (!VALUES_IN_KEYS) copy_row<DIM_V>(exists, base + V_AT + row * VALUE_PITCH, start(p.v), p.v, p.dim_v);
+    }
+  }
+
+  FV_INLINE void start_rows() {
+    const RowTiles& all = params.pass.row_tiles;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const Row own = row_at(score_row + lane / 4 + 8 * r);
+      members[r] = own.present ? own.query - list.first_query : -1;
+      recompute.rows[r] =
+          ScoreRow::at(p, t.batch, own.head, own.query, own.query + t.offset - t.first_key, t.first_key);
+      recompute.dropout.start(p, r, t.batch, own.head, own.query, t.first_key);
+      const u32 row_tile =
+          own.head * all.per_head + t.first_row_tile + t.batch * all.per_batch_row + own.query / kMmaRows;
+      const float* from = statistics_at(all, own.present ? row_tile : all.idle) + place_in_row_tile(own.query);
+#pragma unroll
+      for (int field = 0; field < 3; ++field) statistics.fields[field].values[r] = from[field * kMmaRows];
+    }
+    recompute.spare = 16;  // The rows that are not there have weights of 0.
+  }
+
+  // S = Q K^T, or dP = dO V^T
+  template <int SIDE>
+  FV_INLINE void multiply(Scores& s) const {
+    constexpr int COLUMNS = SIDE ? DIM_V : DIM, ROW_BYTES = SIDE ? VALUE_PITCH : PITCH<DIM>;
+    const u32 keys = base + (SIDE ? V_AT : K_AT) + score_key * ROW_BYTES;
+    if constexpr (OWN_IN_SHARED) {
+      SharedRows<SLICES<COLUMNS>, PITCH<COLUMNS>> rows;
+      rows.start(own_tile<SIDE>(score_row).at);
+      mma_ABt<SLICES<COLUMNS>, ROW_BYTES>(s, rows, keys);
+    } else {
+      mma_ABt<SLICES<COLUMNS>, ROW_BYTES>(s, own_tile<SIDE>(score_row), keys);
+    }
+  }
+
+  FV_INLINE void store_weights(int tile, const float (&x)[SCORES]) const {
+    const u32 to = base + tile + (score_row + lane / 4) * WEIGHT_PITCH + (score_key + first_column()) * ELEMENT_SIZE;
+#pragma unroll
+    for (int i = 0; i < SCORES; i += 4 / ELEMENT_SIZE) {
+      store_word(to + 8 * row_of(i) * WEIGHT_PITCH + column_of(i) * ELEMENT_SIZE,
+                 ELEMENT == kFloat32 ? __float_as_uint(x[i]) : pack<ELEMENT>(x[i], x[i | 1]));
+    }
+  }
+
+  FV_INLINE void add_to_mask_gradient(const ListedBlock<SCORES>& block, int i, float gradient) const {
+    const ScoreRow& row = recompute.rows[row_of(i)];
+    const Array& array = params.grad_mask;
+    atomicAdd(float_at(array, t.batch, row.index, row.head) + (t.first_key + block.key_of(i)) * array.column_stride,
+              recompute.derivative.through_function(gradient, i));
+  }
+
+  // The first part of a step. Returns whether a key may not be finite.
+  FV_INLINE bool find_weights(int position) {
+    ListedBlock<SCORES> block;
+    block.fetch(params.lists, list, members, position + score_key);
+    Scores scores, products;
+    float(&s)[SCORES] = scores[0];
+    float(&dp)[SCORES] = products[0];
+    multiply<0>(scores);
+    multiply<1>(products);
+    float zero = 0;
+#pragma unroll
+    for (int i = 0; i < SCORES; ++i) {
+      if (row_of(i) == 0) zero = fmaf(s[i], 0, zero);
+    }
+    block.score(s, p, list, t, recompute.rows, &recompute.derivative);
+    bool hidden[SCORES];
+#pragma unroll
+    for (int i = 0; i < SCORES; ++i) hidden[i] = s[i] == -infinity() || members[row_of(i)] < 0;
+    recompute.exponentiate(s, p, block, statistics.get(SHIFT), ELEMENT == kFloat32 || statistics.has_row_max(),
+                           statistics);
+#pragma unroll
+    for (int i = 0; i < SCORES; ++i) s[i] = hidden[i] ? 0 : s[i];
+    const ByRow minus_delta = statistics.get(MINUS_DELTA);
+    recompute.add_captured_gradients(params.pass, block, s, dp, minus_delta);
+#pragma unroll
+    for (int i = 0; i < SCORES; ++i) {
+      if (MASK_GRADIENT && s[i] != 0) add_to_mask_gradient(block, i, score_gradient(p, s[i], dp[i], minus_delta[i]));
+      dp[i] = hidden[i] ? 0 : product_gradient(p, recompute.times_derivative(s[i], i), dp[i], minus_delta[i]);
+      s[i] = kept(s[i]);
+    }
+    store_weights(P_AT, s);
+    store_weights(DS_AT, dp);
+    return zero != 0;
+  }
+
+  // A dS of 0 would not keep a NaN or an infinity in a key from the dQ of the queries that did not choose it.
+  FV_INLINE void clear_what_is_not_finite() const {
+#pragma unroll 1
+    for (int at = threadIdx.x * ELEMENT_SIZE; at < STEP_KEYS * PITCH<DIM>; at += THREADS * ELEMENT_SIZE) {
+      char* element = memory + K_AT + at;
+      const u32 bits = ELEMENT == kFloat32 ? *reinterpret_cast<u32*>(element) : *reinterpret_cast<u16*>(element);
+      if (!(fabsf(widen<ELEMENT>(bits)) < infinity())) store_float<ELEMENT>(element, 0);
+    }
+    __syncthreads();
+  }
+
+  // The third part of a step, for dK or for dV. The warps take patches of it in turn.
+  template <int SIDE>
+  FV_INLINE void scatter(int position) const {
+    constexpr int M = STEP_KEYS > 16 ? 2 : 1, DOWN = STEP_KEYS / (16 * M);
+    const int row = warp % DOWN * 16 * M;
+    int keys[2 * M];
+#pragma unroll
+    for (int i = 0; i < 2 * M; ++i) {
+      const int at = position + row + 8 * i + lane / 4;
+      keys[i] = KeyList::key_in(t, list.unit_at(at), at);
+    }
+    // dV's patches go round the warps the other way, which evens out their numbers.
+    const int first = SIDE ? (WARPS - 1 - warp) / DOWN : warp / DOWN;
+#pragma unroll 1
+    for (int column = first * kSumColumns; column < (SIDE ? DIM_V : DIM); column += WARPS / DOWN * kSumColumns) {
+      Accumulator<kSumColumns> sums[M] = {};
+      add_product<OWN_ROWS, true>(sums, base + (SIDE ? P_AT : DS_AT), row, own_tile<SIDE>(), column);
+#pragma unroll
+      for (int i = 0; i < 2 * M; ++i) {
+        float* to =
+            sums_of_key(p, params.sums, t.batch, t.first_k + t.first_key + keys[i], kv_head) + SIDE * DIM + column;
+#pragma unroll
+        for (int n = 0; n < kSumColumns; n += 16) add_to_sums(to + n, sums[i / 2] + n / 2, i % 2, keys[i] < t.keys);
+      }
+    }
+  }
+
+  FV_INLINE void mainloop(const Turns& turns) {
+    read_list(0);
+    copy_own<0>();
+    copy_own<1>();
+    copy_keys();
+    start_rows();
+    Earlier<DQ_COLUMNS / 2> earlier[DQ_ROW_TILES];
+    for (int position = 0;;) {
+      const bool resumed = position > 0;
+      const int stop = min(position + SEGMENT_KEYS, list.length);
+#pragma unroll 1
+      for (; position < stop; position += STEP_KEYS) {
+        read_list(position + STEP_KEYS);
+        await_copies();
+        if (position > 0) turns.pass(list, position);
+        if (__syncthreads_or(warp < SCORING_WARPS && find_weights(position))) clear_what_is_not_finite();
+        constexpr int END = DQ_COLUMNS * (WARPS / DQ_DOWN) > DIM ? DIM : 0;
+        add_product<STEP_KEYS, false, END>(dq, base + DS_AT, dq_row, SharedTile{base + K_AT, PITCH<DIM>}, dq_column);
+        turns.await(list, position + STEP_KEYS);
+        __syncthreads();
+        if (position + STEP_KEYS < list.length) copy_keys();
+        scatter<0>(position);
+        scatter<1>(position);
+        if (IN_TURNS) __threadfence();
+      }
+#pragma unroll
+      for (int m = 0; m < DQ_ROW_TILES; ++m) earlier[m].end_segment(dq[m], resumed, position < list.length);
+      if (position >= list.length) return;
+    }
+  }
+
+  FV_INLINE void store_dq() const {
+    const Array& array = params.pass.results[0];
+#pragma unroll
+    for (int j = 0; j < 2 * DQ_ROW_TILES; ++j) {
+      const Row own = row_at(dq_row + 8 * j + lane / 4);
+      if (!own.present) continue;
+      const float factor = t.bad || list.is_bad(own.query) ? not_a_number() : p.scale;
+      char* row = address_of<ELEMENT>(array, t.batch, t.first_q + own.query, own.head);
+#pragma unroll
+      for (int i = j % 2 * 2; i < DQ_COLUMNS / 2; i += 4) {
+        const int column = dq_column + first_column() + column_of(i);
+        const float low = dq[j / 2][i] * factor, high = dq[j / 2][i + 1] * factor;
+        if (ELEMENT != kFloat32 && PAIRED_DQ) {
+          if (column < p.dim) *reinterpret_cast<u32*>(row + 2 * column) = pack<ELEMENT>(low, high);
+        } else {
+          const i64 step = array.column_stride * ELEMENT_SIZE;
+          if (column < p.dim) store_float<ELEMENT>(row + column * step, low);
+          if (column + 1 < p.dim) store_float<ELEMENT>(row + (column + 1) * step, high);
+        }
+      }
+    }
+  }
+};
+
+// The heads run fastest, since in turns only tiles of different heads or sequences are free of each other.
+extern "C" __global__ void __launch_bounds__(THREADS, 1) backward_pass(const __grid_constant__ ScatterParams params) {
+  extern __shared__ __align__(128) char memory[];
+  const AttentionParams& p = params.pass.view;
+  const u32 index = Turns::take_tile(params), batch_head = index % p.batch_heads, place = index / p.batch_heads;
+  if (place >= tiles_per_head(p)) return;
+  const Tile t = tile_of<OWN_ROWS>(p, batch_head / p.head_groups, batch_head % p.head_groups, place, p.pack);
+  const Turns turns(params, t, index);
+  Warp warp = {params, t, memory};
+  if (warp.list.length > 0) warp.mainloop(turns);
+  turns.finish();
+  warp.store_dq();
+}
