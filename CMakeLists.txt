@@ -60,6 +60,7 @@ add_library(foveal STATIC
   src/ops/merge.cpp
   src/ops/paged_attention.cpp
   src/ops/paged_cache.cpp
+  src/ops/plain_attention.cpp
   src/ops/rope.cpp
   src/ops/rope_tables.cpp
   src/ops/route.cpp

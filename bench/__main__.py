@@ -147,6 +147,9 @@ def _measure(name: str, arguments: argparse.Namespace) -> list[Outcome]:
         if name in ("chosen", "serving"):
             run = chosen.run if name == "chosen" else serving.run
             return [run(arguments.device, only=arguments.only, with_peers=not arguments.no_peer)]
+        if name == "patch":
+            jobs = patched.matching(arguments.device, arguments.only)
+            return [patched.run(arguments.device, jobs)] if jobs else []
         outcomes = _MEASUREMENTS[name](arguments.device)
     except RuntimeError as error:
         outcomes = Outcome(f"{name}: FAILED: {error}", failed=True)

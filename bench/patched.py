@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -59,6 +60,10 @@ class Job:
     dtype: torch.dtype
     floor: float = 0.99
 
+    @property
+    def label(self) -> str:
+        return f"{self.name}, {str(self.dtype).removeprefix('torch.')}"
+
     def step(self, device: str) -> Step:
         torch.manual_seed(0)
         with torch.device(device):
@@ -74,6 +79,10 @@ JOBS = {
     "cpu": _EVERYWHERE,
     "cuda": [Job("Wan 1.3B, compiled, 32,760 tokens", _wan, torch.bfloat16, 1.08), *_EVERYWHERE],
 }
+
+
+def matching(device: str, only: re.Pattern[str]) -> list[Job]:
+    return [job for job in JOBS[device] if only.search(job.label)]
 
 
 def _turn(step: Step, device: str) -> float:
@@ -104,7 +113,7 @@ def run(device: str, jobs: Sequence[Job] | None = None, budget: float = 3.0) -> 
     say(f"\n== {TITLE}")
     parts, figures, failed = [], [], False
     for job in jobs or JOBS[device]:
-        name, step = f"{job.name}, {str(job.dtype).removeprefix('torch.')}", job.step(device)
+        name, step = job.label, job.step(device)
         with foveal.patch() as report:
             ours = step().float()
         theirs = step().float()

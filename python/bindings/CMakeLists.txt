@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 # nanobind would optimise for size, but these files take much of a small call's time.
 nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS arguments.cpp arrays.cpp attention.cpp
                     block_states.cpp compute.cpp functions.cpp inspect.cpp intercept.cpp module.cpp mps.cpp reach.cpp
-                    rope_tables.cpp serving.cpp small_sdpa.cpp torch_tensors.cpp)
+                    rope_tables.cpp serving.cpp small_sdpa.cpp torch_tensors.cpp workspace.cpp)
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(_core PRIVATE foveal)
 

@@ -2,9 +2,6 @@
 
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-
-#include "base/numbers.h"
 #include "torch_tensors.h"
 
 namespace foveal::python {
@@ -17,8 +14,6 @@ nb::object array_type(nb::handle adapter) {
   return adapter.is_none() ? nb::none() : nb::getattr(adapter, name);
 }
 
-void* address_in(const nb::object& number) { return PyLong_AsVoidPtr(number.ptr()); }
-
 bool is_torch(nb::handle adapter) {
   static const nb::handle name = interned("IS_TORCH");
   return !adapter.is_none() && nb::getattr(adapter, name).ptr() == Py_True;
@@ -29,7 +24,11 @@ bool is_torch(nb::handle adapter) {
 std::string quote(nb::handle value) { return nb::repr(value).c_str(); }
 
 Arrays::Arrays(std::string_view operation, nb::handle adapter)
-    : operation_(operation), adapter_(adapter), array_type_(array_type(adapter)), is_torch_(is_torch(adapter)) {}
+    : operation_(operation),
+      adapter_(adapter),
+      array_type_(array_type(adapter)),
+      is_torch_(is_torch(adapter)),
+      workspace_(adapter) {}
 
 bool Arrays::is_array(nb::handle value) const { return !value.is_none() && nb::isinstance(value, array_type_); }
 
@@ -130,33 +129,6 @@ TensorView Arrays::read(std::string_view name, nb::handle value, bool is_new) {
           {tensor.shape, rank},
           {tensor.strides, tensor.strides != nullptr ? rank : 0},
           device(name, tensor.device)};
-}
-
-Context Arrays::context(nb::handle array, const TensorView& view) {
-  static const nb::handle threads = interned("share_thread_count"), stream = interned("current_stream");
-  if (is_torch_ && view.device.type == DeviceType::cpu) nb::getattr(adapter_, threads)();
-  if (view.device.type != DeviceType::cuda) return {};
-  return {address_in(nb::getattr(adapter_, stream)(view.device.index)),
-          [this, array](size_t bytes) { return workspace(array, bytes); }};
-}
-
-/// An allocation takes about as long as a launch, so a call's small buffers share one.
-void* Arrays::workspace(nb::handle like, size_t bytes) {
-  if (bytes > spare_.size()) {
-    const nb::gil_scoped_acquire lock;
-    static const nb::handle allocate = interned("workspace"), least = interned("LEAST_WORKSPACE"),
-                            pointer = interned("data_ptr");
-    const size_t size = std::max(bytes, nb::cast<size_t>(nb::getattr(adapter_, least)));
-    // The framework's allocator is ordered on the stream, so the buffer may be dropped as soon as the call returns.
-    const nb::object& buffer = objects_.emplace_back(nb::getattr(adapter_, allocate)(like, size));
-    char* memory = static_cast<char*>(address_in(nb::getattr(buffer, pointer)()));
-    if (size == bytes) return memory;
-    spare_ = {memory, size};
-  }
-  constexpr size_t kAlignment = 256;
-  char* memory = spare_.data();
-  spare_ = spare_.subspan(std::min(round_up(bytes, kAlignment), spare_.size()));
-  return memory;
 }
 
 }  // namespace foveal::python

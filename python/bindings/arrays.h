@@ -5,7 +5,6 @@
 #include <nanobind/ndarray.h>
 
 #include <optional>
-#include <span>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -14,6 +13,7 @@
 #include "base/text.h"
 #include "foveal/foveal.h"
 #include "mps.h"
+#include "workspace.h"
 
 namespace foveal::python {
 
@@ -39,7 +39,9 @@ class Arrays {
   void require_memory(std::string_view name, nb::handle value) const;
 
   /// The caller's stream and allocator for the device of `array`, whose view is `view`.
-  Context context(nb::handle array, const TensorView& view);
+  Context context(nb::handle array, const TensorView& view) {
+    return workspace_.context(array, view.device, is_torch_);
+  }
 
   template <class... Parts>
   [[noreturn]] void refuse(const Parts&... message) const {
@@ -53,7 +55,6 @@ class Arrays {
   TensorView meta_view(std::string_view name, const nb::dict& facts);
   DType dtype(std::string_view name, nb::dlpack::dtype type) const;
   Device device(std::string_view name, nb::dlpack::device place) const;
-  void* workspace(nb::handle like, size_t bytes);
 
   std::string_view operation_;
   nb::handle adapter_;
@@ -61,7 +62,7 @@ class Arrays {
   bool is_torch_;
   std::vector<nb::object> objects_;
   std::vector<nb::ndarray<nb::ro>> arrays_;
-  std::span<char> spare_;  ///< What is left of the workspace that small buffers share
+  Workspace workspace_;
   MpsTensors mps_;
 };
 

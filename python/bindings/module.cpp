@@ -44,8 +44,11 @@ NB_MODULE(_core, module) {
   module.def("is_readable", python::is_readable);
   const nb::arg some;
   const auto any = nb::arg().none();
-  module.def("is_output_like", python::is_output_like, some, any, some);
-  module.def("usual_layout", python::usual_layout, some, any, any, any, some);
+  module.def("is_output_like", nb::overload_cast<nb::handle, nb::handle, bool>(python::is_output_like), some, any,
+             some);
+  module.def("usual_layout",
+             nb::overload_cast<nb::handle, nb::handle, nb::handle, nb::handle, bool>(python::usual_layout), some, any,
+             any, any, some);
   module.attr("MAX_AXIS") = kMaxCount;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.attr("SAVED_PER_ROW") = kSavedPerRow;

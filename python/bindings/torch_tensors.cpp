@@ -134,30 +134,34 @@ bool is_readable(nb::handle tensor) {
   return view && !missing_memory(tensor, *view);
 }
 
+bool is_output_like(const View& q, const View& v, bool transposed) {
+  return q.ndim > 0 && v.ndim > 0 && q.shape[q.ndim - 1] == v.shape[v.ndim - 1] &&
+         (transposed ? is_transposed(q) : is_contiguous(q));
+}
+
 bool is_output_like(nb::handle q, nb::handle v, bool transposed) {
   if (!v.type().is(q.type())) return false;
   const auto rows = describe(q), values = describe(v);
-  return rows && values && rows->ndim > 0 && values->ndim > 0 &&
-         rows->shape[rows->ndim - 1] == values->shape[values->ndim - 1] &&
-         (transposed ? is_transposed(*rows) : is_contiguous(*rows));
+  return rows && values && is_output_like(*rows, *values, transposed);
+}
+
+std::optional<bool> usual_layout(const View& q, const View& k, const View& v, const std::optional<View>& mask,
+                                 bool enable_gqa) {
+  if (q.ndim != 4 || k.ndim != 4 || v.ndim != 4) return std::nullopt;
+  const int64_t batch = q.shape[0], heads = q.shape[1], kv_heads = k.shape[1];
+  const auto is_dim = [](int64_t size) { return size >= 1 && size <= kMaxHeadDim; };
+  const bool fits = k.shape[0] == batch && std::equal(k.shape, k.shape + 3, v.shape) && k.shape[3] == q.shape[3] &&
+                    is_dim(k.shape[3]) && is_dim(v.shape[3]) &&
+                    (heads == kv_heads || (enable_gqa && kv_heads != 0 && heads % kv_heads == 0));
+  if (!fits || (mask && !is_mask_for(*mask, {batch, heads, q.shape[2], k.shape[2]}))) return std::nullopt;
+  return is_contiguous(q);
 }
 
 std::optional<bool> usual_layout(nb::handle q, nb::handle k, nb::handle v, nb::handle mask, bool enable_gqa) {
-  const auto is_like_q = [&](nb::handle tensor) { return tensor.type().is(q.type()); };
-  if (!is_like_q(k) || !is_like_q(v) || !(mask.is_none() || is_like_q(mask))) return std::nullopt;
-  const auto queries = describe(q), keys = describe(k), values = describe(v);
-  if (!queries || !keys || !values || queries->ndim != 4 || keys->ndim != 4 || values->ndim != 4) return std::nullopt;
-  const int64_t batch = queries->shape[0], heads = queries->shape[1], kv_heads = keys->shape[1];
-  const auto is_dim = [](int64_t size) { return size >= 1 && size <= kMaxHeadDim; };
-  const bool fits = keys->shape[0] == batch && std::equal(keys->shape, keys->shape + 3, values->shape) &&
-                    keys->shape[3] == queries->shape[3] && is_dim(keys->shape[3]) && is_dim(values->shape[3]) &&
-                    (heads == kv_heads || (enable_gqa && kv_heads != 0 && heads % kv_heads == 0));
-  if (!fits) return std::nullopt;
-  if (!mask.is_none()) {
-    const auto entries = describe(mask);
-    if (!entries || !is_mask_for(*entries, {batch, heads, queries->shape[2], keys->shape[2]})) return std::nullopt;
-  }
-  return is_contiguous(*queries);
+  const auto read = [&](nb::handle tensor) { return tensor.type().is(q.type()) ? describe(tensor) : std::nullopt; };
+  const auto queries = read(q), keys = read(k), values = read(v), entries = read(mask);
+  if (!queries || !keys || !values || !(entries || mask.is_none())) return std::nullopt;
+  return usual_layout(*queries, *keys, *values, entries, enable_gqa);
 }
 
 bool has_storage(nb::handle tensor, const nb::dlpack::dltensor& view) {

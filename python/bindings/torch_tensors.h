@@ -39,10 +39,14 @@ bool is_readable(nb::handle tensor);
 /// Whether `empty_like` makes the output: q has the last axis of v, and is contiguous, or with `transposed` would be so
 /// with its heads and tokens swapped.
 bool is_output_like(nb::handle q, nb::handle v, bool transposed);
+bool is_output_like(const nb::dlpack::dltensor& q, const nb::dlpack::dltensor& v, bool transposed);
 
 /// For the arguments of torch's attention: whether q is contiguous, or nothing unless the core takes them as they are.
 /// The mask may be None.
 std::optional<bool> usual_layout(nb::handle q, nb::handle k, nb::handle v, nb::handle mask, bool enable_gqa);
+std::optional<bool> usual_layout(const nb::dlpack::dltensor& q, const nb::dlpack::dltensor& k,
+                                 const nb::dlpack::dltensor& v, const std::optional<nb::dlpack::dltensor>& mask,
+                                 bool enable_gqa);
 
 /// Gives (whether every tensor in the call is of one of `plain_types`, whether any of those requires a gradient).
 nb::tuple classify_tensors(const nb::dict& call, nb::handle tensor_type, const nb::list& plain_types);

@@ -1,11 +1,13 @@
 """The benchmark of whole models under foveal.patch()."""
 
+import re
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from bench import patched
-from foveal import _core
+from bench.__main__ import main
 
 
 def attention(dtype):
@@ -18,17 +20,23 @@ def run(make):
 
 
 def test_a_job_gives_a_figure():
-    outcome = patched.run("cpu", patched.JOBS["cpu"][1:2], budget=0)
+    outcome = patched.run("cpu", patched.matching("cpu", re.compile("MiniLM.*float32")), budget=0)
     assert not outcome.failed
     assert [(figure.work, figure.ratio > 0) for figure in outcome.figures] == [
         ("MiniLM, batch 1 of 32 tokens, float32", True)
     ]
 
 
-def test_a_wrong_result_fails(monkeypatch):
+def test_only_the_jobs_that_match_are_run(capsys):
+    assert main(["patch", "--device", "cpu", "--only", "GPT"]) == 2
+    assert "No shape matches 'GPT'" in capsys.readouterr().out
+
+
+def test_a_wrong_result_fails():
     assert not run(attention).failed
-    monkeypatch.setattr(_core, "small_sdpa", lambda adapter, query, *others: query)
-    assert run(attention).failed
+    scales = iter([1.0, 2.0])
+    x = torch.randn(1, 2, 8, 16)
+    assert run(lambda dtype: lambda: sdpa(x, x, x, scale=next(scales, 1.0))).failed
 
 
 @pytest.mark.filterwarnings("ignore:foveal.patch")

@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 from foveal import _core
 from foveal._api.types import Align
 from foveal._arrays import torch as adapter
-from foveal._dropins import sdpa_jagged
+from foveal._dropins import sdpa_jagged, small_sdpa
 from foveal._dropins.errors import as_passed, describe
 from foveal._dropins.sdpa_broadcast import attend_broadcast, broadcast, unexpanded, with_rank
 from foveal._operations.attention import ATTENTION
@@ -180,9 +180,8 @@ def scaled_dot_product_attention(
     Returns:
         [..., heads, seq_q, dim_v]. A row that sees no key gives 0.
     """
-    if type(query) is Tensor and not is_compiling() and dispatch.is_unobserved():
-        arguments = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-        out: Tensor | None = _core.small_sdpa(adapter, *arguments, "full", torch.is_grad_enabled(), True)
+    if type(query) is Tensor and not is_compiling():
+        out: Tensor | None = small_sdpa.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
         if out is not None:
             return out
     align = None if attn_mask is None else _alignment_of(attn_mask)

@@ -7,13 +7,13 @@ of an operator, which subclasses, modes, tracers and transforms all know how to 
 
 import contextlib
 import sys
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import (
     _are_functorch_transforms_active,
-    _is_any_autocast_enabled,
     _is_torch_function_mode_enabled,
     _is_tracing,
 )
@@ -31,6 +31,17 @@ from foveal._torch import autograd, shape_check
 from foveal._torch.schemas import NUMBERS
 from foveal._torch.written import WRITTEN_WITH_GRADIENT
 
+# Functions, and what each gives when an eager call on plain tensors has nothing to do but run and be recorded.
+UNOBSERVED = (
+    (_dispatch_modes, 0),
+    (_is_torch_function_mode_enabled, False),
+    (_are_functorch_transforms_active, False),
+    (_is_tracing, False),
+    (partial(getattr, profiler, "_is_profiler_enabled"), False),
+    (partial(getattr, forward_ad, "_current_level"), -1),
+    (WRITTEN_WITH_GRADIENT.__len__, 0),
+)
+
 
 def run(operation: Operation, call: Call, leader: Tensor) -> Results:
     return (_run_as_operator if is_compiling() else run_eagerly)(operation, call, leader)
@@ -46,20 +57,6 @@ def run_eagerly(operation: Operation, call: Call, leader: Tensor) -> Results:
     if _is_torch_function_mode_enabled() or profiler._is_profiler_enabled:
         return _run_observed(operation, call, leader, requires_gradient)
     return _run_directly(operation, call, requires_gradient)
-
-
-def is_unobserved() -> bool:
-    """Whether an eager call on plain tensors that need no gradient has nothing to do but run."""
-    return not (
-        _dispatch_modes()
-        or _is_torch_function_mode_enabled()
-        or _is_any_autocast_enabled()
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or profiler._is_profiler_enabled
-        or forward_ad._current_level >= 0
-        or WRITTEN_WITH_GRADIENT
-    )
 
 
 def _run_observed(operation: Operation, call: Call, leader: Tensor, requires_gradient: bool) -> Results:
@@ -94,7 +91,7 @@ def _execute(operation: Operation, call: Call) -> Results:
     return operation.execute(adapter, call)
 
 
-def _run_backward(operation: Operation, call: Call, leader: Tensor) -> Results:
+def run_backward(operation: Operation, call: Call, leader: Tensor) -> Results:
     """`autograd.grad(is_grads_batched=True)` has a vmap of its own, which shows only in the gradients."""
     upstream = call.get("upstream") or (call["grad_out"], call["grad_lse"])
     if is_compiling() or not any(x is not None and is_legacy_batchedtensor(x) for x in upstream):
@@ -104,7 +101,7 @@ def _run_backward(operation: Operation, call: Call, leader: Tensor) -> Results:
         places = [place for place in arrays_in(call, Tensor) if is_legacy_batchedtensor(place[2])]
         batches = [torch._remove_batch_dim(tensor, level, 1, 0) for _, _, tensor in places]
         calls = [with_arrays(call, places, one) for one in zip(*batches, strict=True)]
-        each = zip(*[_run_backward(operation, one, leader) for one in calls], strict=True)
+        each = zip(*[run_backward(operation, one, leader) for one in calls], strict=True)
         return tuple(None if same[0] is None else torch._add_batch_dim(torch.stack(same), 0, level) for same in each)
     finally:
         torch._C._vmapmode_increment_nesting()
@@ -128,7 +125,7 @@ def _with_plain_numbers(call: Call) -> Call:
 
 
 _IMMUTABLE = {type(None), bool, int, float, str}
-_DIRECT = autograd.Route(_execute, _run_backward, _with_plain_numbers)
+_DIRECT = autograd.Route(_execute, run_backward, _with_plain_numbers)
 
 
 def _run_as_operator(operation: Operation, call: Call, leader: Tensor) -> Results:

@@ -22,12 +22,13 @@ class _Thread(threading.local):
     patches: Patches | None = None  # what this thread has in place of the process's
 
 
-_thread = _Thread()
+thread = _Thread()
 in_process: Patches = ()
 
 
 def active() -> Patches:
-    own = _thread.patches
+    """python/bindings/intercept.cpp reads the same."""
+    own = thread.patches
     return in_process if own is None else own
 
 
@@ -39,11 +40,11 @@ def precision() -> str | None:
 
 @contextlib.contextmanager
 def in_this_thread(patches: Patches) -> Iterator[None]:
-    before, _thread.patches = _thread.patches, patches
+    before, thread.patches = thread.patches, patches
     try:
         yield
     finally:
-        _thread.patches = before
+        thread.patches = before
 
 
 def count_served() -> None:

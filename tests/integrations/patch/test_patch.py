@@ -19,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import foveal
 from foveal import _core
+from foveal._arrays import torch as adapter
 from foveal._operations.attention import ATTENTION
 from harness.accuracy import assert_identical
 from harness.backends import on_gpu
@@ -59,9 +60,9 @@ def test_removal_in_any_order_restores_torch(order, monkeypatch):
     reports = [foveal.patch(precision=precision) for precision in precisions]
     assert torch_state() != before
     for count, place in enumerate(order, 1):
-        sdpa(q, q, q)
+        torch.ops.aten.scaled_dot_product_attention(q, q, q)
         assert calls[-1][0]["precision"] == precisions[max(order[count - 1 :])]
-        sdpa(q.detach(), q.detach(), q.detach())  # This takes the shortcut.
+        sdpa(q, q, q)  # This takes the shortcut.
         reports[place].remove()
         reports[place].remove()
     assert torch_state() == before
@@ -266,7 +267,7 @@ def test_a_fault_of_foveal_is_raised(monkeypatch, error, function):
         raise error
 
     monkeypatch.setattr(ATTENTION, "kernel", broken)
-    monkeypatch.setattr(_core, "small_sdpa", broken)
+    monkeypatch.setattr(adapter, "share_thread_count", broken)  # The shortcut calls this.
     with foveal.patch() as report, pytest.raises(type(error)) as raised:
         function(Q, Q, Q)
     assert raised.value is error
@@ -294,6 +295,22 @@ def test_small_calls_skip_the_dispatcher_and_give_the_same(device, precision, mo
             assert (ours.stride(), kernel) == (expected.stride(), _core.last_kernel())
             assert ("from float32" in kernel) == (device == "cuda" and precision == "half")
     assert (report.served, len(seen)) == (6, 3)
+
+
+def test_an_error_of_the_core_is_raised_by_the_shortcut(monkeypatch):
+    monkeypatch.setenv("FOVEAL_TILES", "small")
+    with foveal.patch() as report, pytest.raises(ValueError, match="FOVEAL_TILES must be"):
+        sdpa(Q, Q, Q)
+    assert (report.served, report.skipped) == (0, {})
+
+
+def test_the_shortcut_reads_arguments_as_torch_does():
+    check_served(lambda: sdpa(value=Q + 1, query=Q, key=-Q, scale=0.5, is_causal=True), 1)
+    check_served(lambda: sdpa(Q, Q, Q, **{"_".join(["is", "causal"]): True}), 1)  # This name is not interned.
+    wrong = [((Q, Q), {}), ((Q, Q, Q), {"key": Q}), ((Q, Q, Q), {"causal": True}), ((Q, Q, Q, None, 0, False, 1.0), {})]
+    for arguments, options in wrong:
+        with foveal.patch(), pytest.raises(TypeError, match="scaled_dot_product_attention"):
+            sdpa(*arguments, **options)
 
 
 def test_a_lazily_negated_view_is_read_as_negated():
