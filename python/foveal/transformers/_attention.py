@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
+from foveal._api.types import Precision
 from foveal._arrays import torch as adapter
 from foveal._operations.attention import ATTENTION, VARLEN
 from foveal._operations.operation import Call
@@ -136,6 +137,8 @@ def attend(
     attention_mask: Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
+    *,
+    foveal_precision: Precision = "full",
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, seq, dim], and gives [batch, seq, heads, dim_v] and no weights."""
@@ -156,6 +159,8 @@ def attend(
     token_sinks = keywords.get("sinks")  # [batch, heads, seq, 1], where s_aux has one for each head
     window, softcap, sinks = (pattern.left, pattern.right), keywords.get("softcap"), keywords.get("s_aux")
     options = {"scale": scaling, "window": window, "softcap": softcap, "sinks": sinks, "dropout_p": dropout}
+    if foveal_precision != "full":
+        options["precision"] = foveal_precision
     if isinstance(key, Stored) and isinstance(value, Stored):
         return attend_stored(query, key, value, pattern, keywords, options), None
     q, k, v = _in_one_dtype(query, key, value)
@@ -164,3 +169,12 @@ def attend(
         out, lse = out
         out = (out * (lse[..., None] - token_sinks).sigmoid().transpose(1, 2)).to(v.dtype).contiguous()
     return (out.to(value.dtype) if v is not value and v.dtype.itemsize > value.dtype.itemsize else out), None
+
+
+def attend_in_8_bits(module: torch.nn.Module, *arguments: Any, **keywords: Any) -> tuple[Tensor, None]:
+    if adapter.requires_gradient(*arguments, *keywords.values()):
+        raise ValueError(
+            f'attn_implementation="foveal_8bit" is for inference, but the inputs of {type(module).__name__} require a '
+            'gradient; call the model under torch.no_grad(), or train it after set_attn_implementation("foveal")'
+        )
+    return attend(module, *arguments, foveal_precision="8bit", **keywords)

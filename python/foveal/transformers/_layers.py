@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from torch.nn import Module
 from transformers import PreTrainedModel
 
-# transformers 5.17 wants the second for continuous batching. Later versions drop the prefix.
-NAMES = "foveal", "paged|foveal"
+EIGHT_BIT = "foveal_8bit"
+# transformers 5.17 wants the prefix for continuous batching. Later versions drop it.
+NAMES = "foveal", "paged|foveal", EIGHT_BIT, f"paged|{EIGHT_BIT}"
 
 
 class Part(NamedTuple):
