@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from bench.outcome import Figure, Outcome, against_floor, say
 
 TITLE = "whole models under patch()"
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.05}
-_TURN_SECONDS = 0.05
+_TURN_SECONDS = 0.025
 _LEAST_ROUNDS = 2
 
 Step = Callable[[], Tensor]
@@ -96,8 +97,12 @@ def _turn(step: Step, device: str) -> float:
     return best
 
 
-def _in_turn(step: Step, device: str, budget: float) -> list[float]:
-    """With the patch and without. It goes on and comes off between the turns, as a program would have it throughout."""
+def _in_turn(step: Step, device: str, budget: float) -> tuple[float, float]:
+    """The best time under the patch, and the median over the rounds of the time without it over the time with it.
+
+    The patch goes on and comes off between the turns, as a program would have it throughout. The two sides' best steps
+    of all would not do for a ratio: each is one lucky step, and they wander by more than the 1% that the floor allows.
+    """
     rounds: list[list[float]] = []
     end = time.perf_counter() + budget
     while len(rounds) < _LEAST_ROUNDS or time.perf_counter() < end:
@@ -105,7 +110,7 @@ def _in_turn(step: Step, device: str, budget: float) -> list[float]:
         for side in foveal.patch, contextlib.nullcontext:
             with side():
                 rounds[-1].append(_turn(step, device))
-    return [min(turns) for turns in zip(*rounds, strict=True)]
+    return min(ours for ours, _ in rounds), statistics.median(theirs / ours for ours, theirs in rounds)
 
 
 @torch.no_grad()
@@ -120,9 +125,9 @@ def run(device: str, jobs: Sequence[Job] | None = None, budget: float = 3.0) -> 
         error = float((ours - theirs).norm() / theirs.norm())
         wrong = not error <= _TOLERANCES[job.dtype] or report.served == 0 or bool(report.skipped)
         failed |= wrong
-        seconds, peer_seconds = _in_turn(step, device, budget)
-        verdict = f"WRONG: {report}" if wrong else against_floor("ratio", peer_seconds / seconds, job.floor)
-        say(f"{name:46}{seconds * 1e3:10.3f} ms; without{peer_seconds * 1e3:10.3f} ms; off by {error:.1e}  {verdict}")
+        seconds, ratio = _in_turn(step, device, budget)
+        verdict = f"WRONG: {report}" if wrong else against_floor("ratio", ratio, job.floor)
+        say(f"{name:46}{seconds * 1e3:10.3f} ms; off by {error:.1e}  {verdict}")
         parts.append(f"patch, {name}: {verdict}")
-        figures.append(Figure(name, seconds, "s", "unpatched", peer_seconds / seconds))
+        figures.append(Figure(name, seconds, "s", "unpatched", ratio))
     return Outcome("\n".join(parts), failed, TITLE, figures)
