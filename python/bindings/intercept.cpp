@@ -68,10 +68,11 @@ nb::tuple active_patches() {
 nb::object serve(const SdpaArguments& given) {
   static const nb::handle precision = interned("precision"), served = interned("served");
   const nb::tuple patches = active_patches();
-  if (patches.size() == 0 || !all_hold(shortcut->conditions)) return nb::none();
+  const size_t count = patches.size();
+  if (count == 0 || !all_hold(shortcut->conditions)) return nb::none();
   nb::object out;
   try {
-    out = small_sdpa(given, nb::getattr(patches[patches.size() - 1], precision), /*measures_storage=*/false);
+    out = small_sdpa(given, nb::getattr(patches[count - 1], precision), /*measures_storage=*/false);
   } catch (const std::runtime_error&) {
     // The GPU may be too old, which is slower to ask first.
     if (shortcut->why_not(given.query, given.key, given.value).is_none()) throw;

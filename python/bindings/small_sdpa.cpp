@@ -156,7 +156,7 @@ nb::object small_sdpa(const SdpaArguments& given, nb::handle precision, bool mea
     if (requires_gradient(given.mask) || (records && call.precision == Precision::eight_bit)) return nb::none();
   }
 
-  const nb::object out = allocate(torch->adapter, given, is_output_like(*q, *v, !*contiguous), *contiguous);
+  nb::object out = allocate(torch->adapter, given, is_output_like(*q, *v, !*contiguous), *contiguous);
   call.out = with_tokens_first(describe_new(out));
   const nb::object saved = records ? torch->empty_saved(given.query) : nb::object();
   if (records) call.saved = view_of(describe_new(saved));
