@@ -64,7 +64,8 @@ _SPECIAL = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"head_dim": 32},
-    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"], "index_topk_blocks": 2},
+    "minimax_m3_vl_text": {"layer_types": ["full_attention", "indexed_attention"], "index_topk_blocks": 2}
+    | {"index_block_size": 2},
     "mistral4": {"head_dim": 16},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "zamba": _ZAMBA,

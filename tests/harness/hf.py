@@ -58,6 +58,39 @@ DECODERS = {
     "doge": GROUPED,  # works on the mask before it passes it
     "bloom": SMALL,  # takes the mask, but has its own attention
 }
+INDEXER = {"index_topk": 6, "index_head_dim": 16, "index_n_heads": 8}
+ROUTED = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1}
+LATENT_CHOOSER = LATENT | INDEXER | ROUTED
+BUILDS_FROM_TOPK = hasattr(masking_utils, "build_attention_mask_from_topk")  # transformers 5.17 does not.
+# There, MiniMax's indexer also scores the padding tokens, whose states differ from eager attention's after one layer.
+_BLOCK_LAYERS = ["indexed_attention"] * 2 if BUILDS_FROM_TOPK else ["minimax_m3_sparse", "full_attention"]
+# Their queries choose fewer keys than a text has. Older versions of transformers lack most of them.
+CHOOSERS = {
+    "deepseek_v32": DECODERS["deepseek_v32"],
+    "glm_moe_dsa": LATENT_CHOOSER | {"indexer_types": ["full", "shared"]},  # The second layer has the first's indices.
+    "axk2": LATENT_CHOOSER,
+    "hy_v4": LATENT_CHOOSER,  # sinks
+    "mistral_large4": {"text_config": LATENT_CHOOSER, "vision_config": IMAGES | {"head_dim": 16}},
+    "qwen4_text": GROUPED
+    | {"layer_types": ["indexed_attention"] * 2, "indexer_budget": 6, "indexer_compress_ratio": 2}
+    | {"indexer_head_dim": 16},
+    # It passes its mask, and no indices.
+    "kolibri1_1": GROUPED
+    | {"layer_types": ["indexed_attention"] * 2, "index_topk": 6, "index_num_heads": 2, "index_num_local_tokens": 2}
+    | {"index_num_sink_tokens": 1, "mlp_only_intermediate_size": 16},
+    # Each key head chooses blocks.
+    "minimax_m3_vl_text": GROUPED
+    | {"layer_types": _BLOCK_LAYERS, "mlp_layer_types": ["dense"] * 2, "dense_intermediate_size": 16}
+    | {"index_n_heads": 2, "index_head_dim": 16, "index_block_size": 3, "index_topk_blocks": 2, "rotary_dim": 8},
+    # A window, and compressed keys: chosen in the first layer, and all in the second.
+    "deepseek_v4": SMALL
+    | INDEXER
+    | ROUTED
+    | {"head_dim": 16, "partial_rotary_factor": 0.5, "q_lora_rank": 16, "o_groups": 2, "o_lora_rank": 16}
+    | {"layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"], "mlp_layer_types": ["moe"] * 2}
+    | {"compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 4}}
+    | {"sliding_window": WINDOW, "index_topk": 3, "hc_mult": 2, "hc_sinkhorn_iters": 2},
+}
 ENCODERS = {
     "bert": SMALL,
     "modernbert": SMALL
@@ -116,8 +149,9 @@ def models(name, device="cpu", dtype=torch.float32):
     """The same weights, with foveal's attention and with eager attention."""
     foveal.transformers.register()
     kind = AutoModelForCausalLM if name in DECODERS else AutoModelForSeq2SeqLM if name in TRANSLATORS else AutoModel
-    kind = AutoModelForCausalLM if name == "gemma4_text" else kind
-    settings = (DECODERS | ENCODERS | TRANSLATORS | OTHERS)[name]
+    kind = AutoModelForCausalLM if name == "gemma4_text" or name in CHOOSERS else kind
+    kind = transformers.AutoModelForImageTextToText if name == "mistral_large4" else kind
+    settings = (DECODERS | CHOOSERS | ENCODERS | TRANSLATORS | OTHERS)[name]
 
     def build(implementation):
         with torch.random.fork_rng(devices=[]):
@@ -148,6 +182,16 @@ def assert_same_outputs(name, inputs, **more):
     ours, eager = (model(**inputs, **more)[0] for model in models(name))
     assert ours.isfinite().all()
     assert_close(ours, eager, inputs)
+
+
+def gradients(model, inputs, checkpointed=False):
+    model = copy.deepcopy(model).requires_grad_()
+    if checkpointed:  # The method has its older name in transformers 5.17.
+        getattr(model.train(), "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    out = model(**inputs)[0]
+    out = out[inputs["attention_mask"].bool()] if "attention_mask" in inputs else out
+    (out * torch.arange(out.numel()).view(out.shape).to(out.device).cos()).mean().backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
 def generate(model, inputs, steps=9, **options):

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
+from foveal._api.attention import merge_attention
 from foveal._api.types import Precision
 from foveal._arrays import torch as adapter
 from foveal._operations.attention import ATTENTION, VARLEN
 from foveal._operations.operation import Call
 from foveal._torch import dispatch
+from foveal.transformers import _chosen as chosen
 from foveal.transformers._batching import continue_batch
 from foveal.transformers._boundaries import Boundaries, boundaries_for
 from foveal.transformers._integer_cache import Stored, attend_stored
@@ -21,7 +23,6 @@ from foveal.transformers._pattern import Pattern, same_sequence, within_sequence
 _REFUSED = {
     "output_attentions": "the attention weights, which are never formed",
     "head_mask": "a mask on the attention weights, which are never formed",
-    "block_indices": "block-sparse attention",
     "block_table": "a cache write that transformers leaves to its flash implementations",
 }
 
@@ -57,13 +58,6 @@ def _combine(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     if first.dtype == torch.bool:
         return first & second if second.dtype == torch.bool else torch.where(first, second, -torch.inf)
     return _combine(second, first) if second.dtype == torch.bool else first + second
-
-
-def _chosen_keys(indices: Tensor, keys: int) -> Tensor:
-    """[batch, queries, chosen], with or without a head axis, gives a boolean mask. Indices out of range are filler."""
-    indices = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
-    chosen = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool).scatter(-1, indices, True)[..., :keys]
-    return chosen[:, None] if chosen.ndim == 3 else chosen
 
 
 def _in_one_dtype(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -107,14 +101,12 @@ def _run(
     mask, cu_seqlens, function = pattern.mask, pattern.cu_seqlens, pattern.function
     if keywords.get("position_bias") is not None:
         mask = _combine(mask, keywords["position_bias"])
-    if keywords.get("indices") is not None:
-        mask = _combine(mask, _chosen_keys(keywords["indices"], k.shape[2]))
-    ranges = pattern.key_start, pattern.key_end, pattern.q_offset
+    dense_only = mask, function, pattern.key_start, pattern.key_end, pattern.q_offset, pattern.indices
 
     if cu_seqlens is not None:
         boundaries = pattern.query_boundaries(cu_seqlens, q.shape[2], k.shape[2]), cu_seqlens
     if boundaries is not None:
-        if mask is None and function is None and not lse and all(value is None for value in ranges):
+        if not lse and all(value is None for value in dense_only):
             call = {name: x.transpose(1, 2).flatten(0, 1) for name, x in zip("qkv", tensors, strict=True)}
             call |= {"cu_seqlens_q": boundaries[0], "cu_seqlens_k": boundaries[1]}
             out = dispatch.run(VARLEN, call | options, q)[0]
@@ -123,10 +115,21 @@ def _run(
     if function is not None:
         options = options | function._asdict()
     keys = {"mask": mask, "key_start": pattern.key_start, "key_end": pattern.key_end, "q_offset": pattern.q_offset}
+    if pattern.indices is not None:
+        options = options | chosen.as_arguments(pattern, k, v)
     results = dispatch.run(
         ATTENTION, {"q": q, "k": k, "v": v, "heads_first": True, "return_lse": lse, **keys, **options}, q
     )
     return (results[0].transpose(1, 2), results[1]) if lse else results[0].transpose(1, 2)
+
+
+def _with_compressed_keys(
+    part: tuple[Tensor, Tensor], tensors: tuple[Tensor, Tensor, Tensor], pattern: Pattern, options: Call
+) -> Tensor:
+    """Merges the output and log-sum-exp of a window, which has the sinks, with attention over these further keys."""
+    other = _run(tensors, pattern, None, {}, options | {"window": None, "sinks": None}, lse=True)
+    out: Tensor = merge_attention([part[0], other[0]], [part[1], other[1]])[0]
+    return out
 
 
 def attend(
@@ -150,8 +153,14 @@ def attend(
     if batch != key_batch:  # Eager attention broadcasts, as over the learnt queries that a resampler has once.
         batch = key_batch if batch == 1 else batch
         query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
+    compressed = None
+    if (window_mask := keywords.get(chosen.WINDOW)) is not None:
+        if window_mask.shape[-1] < keys:
+            compressed = chosen.compressed_pattern(attention_mask, keywords)
+        attention_mask, keys = window_mask, window_mask.shape[-1]
     sizes = batch, queries, keys
     pattern, boundaries = _pattern(module, attention_mask, sizes, keywords), None
+    pattern = chosen.with_chosen_keys(module, pattern, attention_mask is not None, sizes, keywords)
     packed = "cu_seq_lens_q" in keywords or "cu_seq_lens_k" in keywords
     if packed and (given := boundaries_for(module, sizes, keywords)) is not None:
         given = given[0].to(query.device), given[1].to(query.device)
@@ -164,10 +173,14 @@ def attend(
     if isinstance(key, Stored) and isinstance(value, Stored):
         return attend_stored(query, key, value, pattern, keywords, options), None
     q, k, v = _in_one_dtype(query, key, value)
-    out = _run((q, k, v), pattern, boundaries, keywords, options, lse=token_sinks is not None)
-    if token_sinks is not None:
-        out, lse = out
+    if compressed is not None:
+        part = _run((q, k[:, :, :keys], v[:, :, :keys]), pattern, boundaries, keywords, options, lse=True)
+        out = _with_compressed_keys(part, (q, k[:, :, keys:], v[:, :, keys:]), compressed, options)
+    elif token_sinks is not None:
+        out, lse = _run((q, k, v), pattern, boundaries, keywords, options, lse=True)
         out = (out * (lse[..., None] - token_sinks).sigmoid().transpose(1, 2)).to(v.dtype).contiguous()
+    else:
+        out = _run((q, k, v), pattern, boundaries, keywords, options, lse=False)
     return (out.to(value.dtype) if v is not value and v.dtype.itemsize > value.dtype.itemsize else out), None
 
 

@@ -164,9 +164,9 @@ def attend_stored(
     query: Tensor, key: Stored, value: Stored, pattern: Pattern, keywords: dict[str, Any], options: dict[str, Any]
 ) -> Tensor:
     """Takes [batch, heads, seq, dim], and gives [batch, seq, heads, dim_v]."""
-    unserved = {name: keywords.get(name) for name in ("position_bias", "indices", "sinks", "cu_seq_lens_k")}
+    unserved = {name: keywords.get(name) for name in ("position_bias", "sinks", "cu_seq_lens_k")}
     unserved |= {"packed sequences": pattern.cu_seqlens, "queries that are not the newest": pattern.q_offset}
-    unserved["dropout"] = options["dropout_p"] or None
+    unserved |= {"indices": pattern.indices, "dropout": options["dropout_p"] or None}
     for name, given in unserved.items():
         if given is not None:
             raise NotImplementedError(f"IntegerCache: a layer asks for {name}, which needs another cache")

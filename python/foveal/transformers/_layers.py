@@ -66,6 +66,11 @@ def mentions(module: Module, word: str) -> bool:
     return word in _words(kind)
 
 
+def globals_of(module: Module) -> dict[str, Any]:
+    """Those of the Python module that has its `forward`."""
+    return getattr(inspect.unwrap(type(module).forward), "__globals__", {})
+
+
 def is_attention(module: Module) -> bool:
     return uses_registry(module) or "Attention" in type(module).__name__
 

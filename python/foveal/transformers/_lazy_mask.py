@@ -16,7 +16,8 @@ class LazyMask(Tensor):
 
     Most models hand their mask to the attention function, which takes the pattern. Casts, copies, slices and repeats on
     the way give another lazy mask. Any other use of the elements builds the dense mask, which from then on stands in
-    for this one and for its views, since the model may write to it.
+    for this one and for its views, since the model may write to it. Chosen keys go straight from a layer to its
+    attention, so a mask that has them does not stay lazy through anything.
     """
 
     pattern: Pattern
@@ -80,7 +81,13 @@ class LazyMask(Tensor):
         if _reads_no_elements(name, args):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if name in _STAY_LAZY and mask is not None and mask.is_lazy() and "out" not in kwargs:
+        if (
+            name in _STAY_LAZY
+            and mask is not None
+            and mask.is_lazy()
+            and mask.pattern.indices is None
+            and "out" not in kwargs
+        ):
             result = _STAY_LAZY[name](func, *args, **kwargs)
             if result is not None:
                 return result

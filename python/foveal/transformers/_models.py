@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from foveal.transformers._boundaries import assign_roles
+from foveal.transformers._chosen import let_layers_choose
 from foveal.transformers._layers import NAMES, Part, asks_for_foveal, is_attention, parts_of, uses_registry
 from foveal.transformers._towers import let_towers_pack
 
@@ -69,6 +70,7 @@ def _adopt(model: PreTrainedModel, whole: bool) -> None:
         return
     assign_roles(model, parts)
     let_towers_pack(parts)
+    let_layers_choose(parts)
     _distrust_untested_flags(parts)
     message = None if _is_inside_another(model) else _shortfall(model, parts, whole)
     if message is not None and vars(model).get("_foveal_warning") != message:

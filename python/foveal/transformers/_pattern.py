@@ -24,13 +24,19 @@ class Pattern(NamedTuple):
     # True once a model has sliced queries away, so that a caller's cu_seq_lens_q no longer describes them.
     queries_sliced: bool | None = None
     function: Function | None = None
+    indices: Tensor | None = None  # [batch, heads or 1, queries, count]. Any that is out of range is filler.
+    index_block: int | None = None
+
+    def choosing(self, indices: Tensor, block: int = 1) -> "Pattern":
+        """`indices` may lack the axis of heads."""
+        return self._replace(indices=indices if indices.ndim == 4 else indices[:, None], index_block=block)
 
     def offset(self, queries: int, keys: int) -> int | Tensor:
         """The key that the first query sits on."""
         return keys - queries if self.q_offset is None else self.q_offset
 
     def visible(self, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
-        """The pattern in full: boolean [batch, 1, queries, keys]."""
+        """The pattern in full: boolean [batch, 1 or the heads of `indices`, queries, keys]."""
         row = torch.arange(queries, device=device)[:, None] + self.offset(queries, keys)
         column = torch.arange(keys, device=device)
         visible = torch.ones(batch, 1, queries, keys, dtype=torch.bool, device=device)
@@ -50,6 +56,10 @@ class Pattern(NamedTuple):
         if self.cu_seqlens is not None:
             cu_seqlens_q = self.query_boundaries(self.cu_seqlens, queries, keys)
             visible &= same_sequence(cu_seqlens_q, self.cu_seqlens, batch, queries, keys)
+        if self.indices is not None:
+            block = column // (self.index_block or 1)
+            places = self.indices.masked_fill((self.indices < 0) | (self.indices > keys), keys).long()
+            visible = visible & visible.new_zeros((*places.shape[:3], keys + 1)).scatter(3, places, True)[..., block]
         return visible
 
     def query_boundaries(self, cu_seqlens_k: Tensor, queries: int, keys: int) -> Tensor:

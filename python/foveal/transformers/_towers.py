@@ -5,14 +5,13 @@ it makes a call for each window of each image, or builds a dense mask. A name wi
 model's masks too, so that question is answered anew, in the tower's Python module and for its kind of config alone.
 """
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch.nn import Module
 
 from foveal.transformers._boundaries import KEYWORDS, set_role
-from foveal.transformers._layers import Part, asks_for_foveal, mentions, uses_registry
+from foveal.transformers._layers import Part, asks_for_foveal, globals_of, mentions, uses_registry
 
 _QUESTION = "is_flash_attention_requested"
 
@@ -45,7 +44,7 @@ def let_towers_pack(parts: list[Part]) -> None:
     for module, _, _, config in parts:
         if not (_packs_its_own(module) and asks_for_foveal(config)):
             continue
-        namespace = getattr(inspect.unwrap(type(module).forward), "__globals__", {})
+        namespace = globals_of(module)
         if _QUESTION not in namespace:  # A subclass has its own forward, in another Python module.
             continue
         _answer_for(namespace, type(config))

@@ -19,6 +19,7 @@ from harness.hf import (
     assert_same_generation,
     assert_same_outputs,
     each_cache,
+    gradients,
     models,
     text,
 )
@@ -98,16 +99,6 @@ def test_generate_batch_treats_other_implementations_as_before():
     sizes = transformers.ContinuousBatchingConfig(num_blocks=32, max_batch_tokens=16)  # or it takes all free memory
     model.init_continuous_batching(transformers.GenerationConfig(eos_token_id=2), sizes)
     assert model.config._attn_implementation == "paged|eager"
-
-
-def gradients(model, inputs, checkpointed=False):
-    model = copy.deepcopy(model).requires_grad_()
-    if checkpointed:  # The method has its older name in transformers 5.17.
-        getattr(model.train(), "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-    out = model(**inputs)[0]
-    out = out[inputs["attention_mask"].bool()] if "attention_mask" in inputs else out
-    (out * torch.arange(out.numel()).view(out.shape).cos()).mean().backward()
-    return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
 def training_inputs(name):

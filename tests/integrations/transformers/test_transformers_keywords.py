@@ -19,12 +19,6 @@ def test_without_a_mask_the_keywords_count(qkv, causal):
     assert_close(attend(*qkv, is_causal=causal, sliding_window=WINDOW), scaled_dot_product_attention(*qkv, visible))
 
 
-def test_chosen_keys(qkv):
-    q, k, v = qkv
-    expected = scaled_dot_product_attention(q, k[:, :, [7, 2]], v[:, :, [7, 2]])
-    assert_close(attend(q, k, v, indices=torch.tensor([7, -1, 2]).expand(2, LENGTH, 3)), expected)
-
-
 def test_a_sink_for_each_token(qkv):
     (q, k, v), sinks = qkv, torch.randn(2, 4, LENGTH, 1) + 3
     assert_close(attend(q, k, v, sinks=sinks), torch.cat([q @ k.mT / 4, sinks], 3).softmax(3)[..., :-1] @ v)
