@@ -40,7 +40,7 @@ def _registered() -> Any:
     # A spawned engine unpickles its configuration before it loads the plug-ins.
     member.__reduce_ex__ = lambda protocol: (_registered, ())
 
-    # The platforms allow one class for a name, where MLA needs a second, and the CPU's ignores the user's choice.
+    # The platforms allow one class for a name, where MLA needs others, and the CPU's ignores the user's choice.
     def choose(selected_backend: Any, attn_selector_config: Any, *arguments: Any, **keywords: Any) -> Any:
         if selected_backend is member:
             _check_release()

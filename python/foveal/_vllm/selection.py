@@ -12,7 +12,9 @@ from foveal._vllm import NAME
 
 def class_path(layer: Any) -> str:
     """Stands in for a platform's `get_attn_backend_cls`, whose `attn_selector_config` describes the layer."""
-    module, name = ("mla", "FovealMLABackend") if layer.use_mla else ("backend", "FovealBackend")
+    module, name = "backend", "FovealBackend"
+    if layer.use_mla:
+        module, name = ("sparse_mla", "FovealSparseMLABackend") if layer.use_sparse else ("mla", "FovealMLABackend")
     backend = getattr(importlib.import_module(f"{__package__}.{module}"), name)
     if current_platform.is_cuda() or current_platform.is_cpu():
         capability = current_platform.get_device_capability()

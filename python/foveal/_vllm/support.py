@@ -55,6 +55,8 @@ def check_integer_caches(vllm_config: Any) -> None:
             reason = f"has a back end of its own, {backend.get_name()}"
         elif backend.is_mla() and type(layer) is not MLAAttention:
             reason = f"is a {type(layer).__name__}, which writes its cache itself"
+        elif vllm_config.kernel_config.monokernel:
+            reason = "may be decoded by the kernels of --monokernel"
         else:
             continue
         raise ValueError(f"--kv-cache-dtype {cache} cannot serve this model: {name} {reason}")

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import importlib
 import os
 from dataclasses import dataclass
 
@@ -45,9 +46,12 @@ class Engine:
 
 
 def _start(folder, graphs=None, compiled=False, invariant=False, scales=None, **options):
-    for name in transformers.AutoConfig.from_pretrained(folder).architectures:
+    architectures = transformers.AutoConfig.from_pretrained(folder).architectures
+    for name in architectures:
         # vLLM would start another Python to inspect a class that it has not imported.
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+    if "DeepseekV32ForCausalLM" in architectures:
+        importlib.import_module("harness.vllm.indexer").replace()
     os.environ["VLLM_BATCH_INVARIANT"] = str(int(invariant))
     if current_platform.is_cpu():
         compilation = {"mode": 0, "custom_ops": ["none"]}

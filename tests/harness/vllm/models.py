@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import foveal
 from harness import integers
 
-VOCABULARY, WINDOW, IMAGE_TOKENS = 128, 24, 16
+VOCABULARY, WINDOW, IMAGE_TOKENS, CHOSEN = 128, 24, 16, 32
 
 # Wide weights make the scores uneven, so that a wrong mask, cap or bias shows.
 _SMALL = {
@@ -26,6 +26,12 @@ _SMALL = {
     "initializer_range": 0.1,
 }
 _GROUPED = _SMALL | {"num_key_value_heads": 2, "head_dim": 64}
+_LATENT = _SMALL | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 64,
+    "first_k_dense_replace": 2,
+    "num_nextn_predict_layers": 0,
+}
 _MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _PATCHES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 1}
 
@@ -34,8 +40,8 @@ CONFIGS = {
     "gemma2": _GROUPED | _MIXED | {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 32},
     "granite_swa": _SMALL | _MIXED | {"hidden_size": 256, "num_key_value_heads": 2, "attention_multiplier": 0.06},
     "bloom": {"vocab_size": VOCABULARY, "hidden_size": 256, "n_layer": 2, "n_head": 4, "initializer_range": 0.08},
-    "deepseek_v3": _SMALL
-    | {"num_key_value_heads": 4, "q_lora_rank": 64, "first_k_dense_replace": 2, "num_nextn_predict_layers": 0},
+    "deepseek_v3": _LATENT,
+    "deepseek_v32": _LATENT | {"index_topk": CHOSEN},
     "modernbert": _SMALL | {"local_attention": WINDOW, "cls_token_id": 1, "sep_token_id": 2, "num_attention_heads": 2},
     "gemma3": {
         "text_config": _GROUPED | _MIXED | {"query_pre_attn_scalar": 32},
@@ -46,6 +52,12 @@ CONFIGS = {
         "image_token_index": 5,
     },
 }
+
+
+def choices(positions, layer):
+    """What stands in for an indexer's choices, since rounding would change those. It is unsorted, and has filler."""
+    steps = torch.arange(CHOSEN, device=positions.device) * 13 % CHOSEN
+    return (positions[..., None] - steps * (3 + layer + positions[..., None] % 5)).clamp(min=-1).int()
 
 
 def build(name):
@@ -111,8 +123,11 @@ def as_integers(name):
     return rounded
 
 
-def round_cache(model, keys, values):
-    """Rounds what a cache would hold, with a function for each: the keys and values, or MLA's latents and its keys."""
+def as_served(model, keys=torch.clone, values=torch.clone):
+    """Rounds what a cache would hold, with a function for each: the keys and values, or MLA's latents and its keys.
+
+    A layer that has an indexer sees `choices`.
+    """
 
     def attention(module, q, k, v, mask, scaling, **ignored):
         if rope := getattr(module, "qk_rope_head_dim", None):
@@ -120,12 +135,17 @@ def round_cache(model, keys, values):
             k = torch.cat([k[..., :-rope], keys(pairs.flatten(-2)).view(pairs.shape).mT.flatten(-2)], -1)
         else:
             k, v = keys(k), values(v)
-        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling, enable_gqa=True)
+        positions = torch.arange(q.shape[2])
+        seen = positions <= positions[:, None]
+        if hasattr(module, "indexer"):
+            seen = (choices(positions, module.layer_idx)[..., None] == positions).any(1)
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, scale=scaling, enable_gqa=True)
         return out.transpose(1, 2), None
 
     for path, module in model.named_modules():
         if path.endswith("kv_a_layernorm"):
             module.register_forward_hook(lambda module, inputs, latents: keys(latents))
-    transformers.AttentionInterface.register("rounded", attention)
-    model.set_attn_implementation("rounded")
+    transformers.AttentionInterface.register("served", attention)
+    transformers.AttentionMaskInterface.register("served", transformers.masking_utils.eager_mask)  # for an indexer
+    model.set_attn_implementation("served")
     return model

@@ -12,6 +12,7 @@ from harness.vllm.processes import ON_GPU, needs_vllm, process
 DTYPE, TOLERANCE = (torch.bfloat16, 3e-2) if ON_GPU else (torch.float32, 1e-5)
 LENGTHS, COUNTS, WINDOW = (200, 90, 41), [150, 1, 41], 20
 IMAGES = {0: [(5, 20), (40, 75), (100, 110)], 2: [(0, 40)]}  # One began in an earlier chunk, and two pass the window.
+SPARSE = {"use_mla": True, "head_size": 576, "use_sparse": True}
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +104,8 @@ def test_an_integer_cache_is_refused_where_it_would_be_misread(layers):
         layers("build_beside", backend, "fp8")
         with pytest.raises(ValueError, match=f"int8 cannot serve this model: layers.3 {reason}"):
             layers("build_beside", backend, "int8")
+    with pytest.raises(ValueError, match="--monokernel"):
+        layers("build_beside", "foveal._vllm.backend.FovealBackend", "int8", monokernel=True)
 
 
 @needs_vllm
@@ -118,6 +121,17 @@ def test_an_integer_cache_is_refused_where_it_would_be_misread(layers):
 def test_bad_options_of_foveal(options, invariant, message, layers):
     with pytest.raises(ValueError, match=f"--additional-config: .*{message}"):
         layers("attend", draw(), COUNTS, invariant=invariant, foveal=options)
+
+
+@needs_vllm
+def test_sparse_mla_with_sinks_and_stale_choices_in_its_padding(layers):
+    q, latents, sinks = torch.randn(3, 4, 576).to(DTYPE), torch.randn(2, 64, 576).to(DTYPE), torch.randn(4) + 3
+    indices = torch.rand(3, 64).argsort()[:, :20].int()
+    chosen = latents.double()[torch.arange(2)[:, None], indices[:2]]
+    scores = torch.cat([q[:2].double() @ chosen.mT / 24, sinks.expand(2, 4)[..., None]], -1)
+    expected = scores.softmax(-1)[..., :-1] @ chosen[..., :512]
+    out = torch.tensor(layers("decode_sparsely", q, latents, indices, sinks))
+    torch.testing.assert_close(out.double(), expected, atol=TOLERANCE, rtol=0)
 
 
 @needs_vllm
@@ -142,7 +156,11 @@ def test_an_invariant_query_has_the_same_bits_in_any_chunk_and_batch(layers):
         ({"use_pcp": True}, "PCP"),
         ({"use_batch_invariant": True, "use_mm_prefix": True}, "invariance not supported with image"),
         ({"use_batch_invariant": True, "attn_type": "encoder_only"}, "invariance not supported in an encoder"),
-        ({"use_mla": True, "head_size": 576, "use_sparse": True}, "sparse"),
+        ({"use_sparse": True}, "sparse"),
+        (SPARSE | {"kv_cache_dtype": "int8"}, "kv_cache_dtype"),
+        (SPARSE | {"kv_cache_dtype": "fp8_ds_mla"}, "kv_cache_dtype"),
+        (SPARSE | {"use_batch_invariant": True}, "batch invariance"),
+        (SPARSE | {"use_hisparse": True}, "HiSparse"),
         ({"use_mla": True, "head_size": 576, "use_pcp": True}, "PCP"),
         ({"use_mla": True, "head_size": 576, "use_non_causal": True}, "non-causal"),
         ({"use_mla": True, "head_size": 576, "has_sliding_window": True}, "sliding window"),
@@ -174,10 +192,10 @@ PASSED_ON = """
     alibi_slopes attn_type block_size block_table_tensor causal dtype has_sink has_sliding_window head_size
     kv_cache_dtype logits_soft_cap max_query_len mm_req_doc_ranges num_actual_tokens num_heads num_kv_heads
     query_start_loc query_start_loc_cpu scale seq_lens seq_lens_cpu_upper_bound sinks sliding_window slot_mapping
-    use_batch_invariant use_mla use_mm_prefix use_non_causal use_per_head_quant_scales"""
+    use_batch_invariant use_mla use_mm_prefix use_non_causal use_per_head_quant_scales use_sparse"""
 REFUSED = """
     chunk_lookback dcp_local_seq_lens dcp_local_seq_lens_cpu_upper_bound req_idx rswa_prefix_lens use_alibi_sqrt use_dcp
-    use_hisparse use_pcp use_rswa use_sparse"""
+    use_hisparse use_pcp use_rswa"""
 # Hints, and what vLLM's own layers and wrappers act on.
 NOT_NEEDED = """
     encoder_seq_lens encoder_seq_lens_cpu is_prefilling kv_sharing_target_layer_name logits_indices_padded

@@ -16,6 +16,7 @@ from harness.vllm.processes import ON_GPU, needs_gpu, needs_vllm, run, start
 pytestmark = needs_vllm
 
 STEPS, CHUNK = 5, 160
+MOST = 0.06  # the error allowed in bfloat16
 DTYPE = "bfloat16" if ON_GPU else "float32"
 
 
@@ -37,16 +38,16 @@ def distance(ours, theirs):
 def check(function, arguments, error_of, peer=None, tolerance=2e-5, own=None, **options):
     """Gives foveal's results, its engine, and the error that was allowed. The peer lacks the options in `own`."""
     options |= {"dtype": DTYPE}
-    theirs = ON_GPU and start(function, *arguments, **options, attention_backend=peer)
+    theirs = ON_GPU and peer is not False and start(function, *arguments, **options, attention_backend=peer)
     results, engine = run(function, *arguments, **options, **own or {})
-    assert {"foveal._vllm.backend", "foveal._vllm.mla"} & engine.backends
+    assert {"foveal._vllm.backend", "foveal._vllm.latent"} & engine.backends
     error = error_of(results)
     print(f"\nfoveal is {error:.2e} from transformers")
     if theirs:
         peer_results, peer_engine = theirs.result()
         peer_names = [name for name in peer_engine.backends if ".backends." in name]
         print(f"{peer_names} is {error_of(peer_results):.2e} from transformers")
-        tolerance = min(1.5 * error_of(peer_results), 0.06)  # The peer may be wrong too.
+        tolerance = min(1.5 * error_of(peer_results), MOST)  # The peer may be wrong too.
     assert error < tolerance
     return results, engine, tolerance
 
@@ -116,7 +117,7 @@ def test_an_fp8_cache(name, cache, scales, peer, tmp_path):
         pytest.skip("vLLM's own back ends read e5m2 only with FlashInfer")
     model = models.save(name, tmp_path)
     dtype = torch.float8_e5m2 if cache == "fp8_e5m2" else torch.float8_e4m3fn
-    models.round_cache(model, *(models.as_float8(dtype, scale) for scale in scales))
+    models.as_served(model, *(models.as_float8(dtype, scale) for scale in scales))
     # A difference in a key's last bit may round it to another of fp8's few values.
     results, *_ = check_generation(tmp_path, model, kv_cache_dtype=cache, scales=scales, peer=peer, tolerance=2e-3)
     assert error_from(models.build(name))(results) > (error_from(model)(results) if ON_GPU else 1e-2)
@@ -128,7 +129,7 @@ def test_an_fp8_cache(name, cache, scales, peer, tmp_path):
 def test_an_integer_cache(name, cache, token_bytes, tmp_path):
     formats, memory = cache.split("_"), 4 << 20
     model = models.save(name, tmp_path)
-    models.round_cache(model, models.as_integers(formats[0]), models.as_integers(formats[-1]))
+    models.as_served(model, models.as_integers(formats[0]), models.as_integers(formats[-1]))
     options = {"own": {"kv_cache_dtype": cache}, "kv_cache_memory_bytes": memory}
     results, engine, tolerance = check_generation(tmp_path, model, tolerance=1e-2, **options)
     assert engine.blocks == memory // (16 * token_bytes)
@@ -156,6 +157,18 @@ def test_mla_with_speculation(tmp_path):
     ngrams = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
     _, engine, _ = check_generation(tmp_path, models.save("deepseek_v3", tmp_path), speculative_config=ngrams)
     assert engine.counters["spec_decode_num_draft_tokens"]
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_sparse_mla(cache, tmp_path):
+    """It has no peer, as vLLM's own back ends want lists of a multiple of 128."""
+    model = models.save("deepseek_v32", tmp_path)
+    rounded = models.as_float8(torch.float8_e4m3fn, 0.37) if cache == "fp8" else torch.clone
+    models.as_served(model, rounded, rounded)
+    tolerance = MOST if ON_GPU else 2e-3 if cache == "fp8" else 2e-5
+    options = {"kv_cache_dtype": cache, "scales": (0.37, 0.37), "block_size": 64, "tolerance": tolerance}
+    results, *_ = check_generation(tmp_path, model, peer=False, **options)
+    assert error_from(models.build("deepseek_v32"))(results) > 2 * tolerance
 
 
 @needs_gpu
