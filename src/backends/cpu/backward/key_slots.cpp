@@ -19,8 +19,6 @@ void KeySlots::allocate(Arena& arena) {
   arena.take(slots_, plan_.max_keys);
   arena.take(keys_, plan_.max_dkv_keys);
   arena.take(block_slots_, plan_.tiles.keys + kOverrun);
-  arena.take(key_offsets_, plan_.tiles.keys);
-  arena.take(value_offsets_, plan_.tiles.keys);
 }
 
 void KeySlots::start(const BackwardWorkTile& work) {
@@ -41,16 +39,10 @@ int32_t KeySlots::slot_of(int64_t key) {
   return slot;
 }
 
-const int32_t* KeySlots::find(const KvBlock& block, PrefetchList& prefetch) {
+const int32_t* KeySlots::find(const KvBlock& block) {
   const int count = block.keys.count;
-  for (int i = 0; i < count; ++i) {
-    block_slots_[i] = slot_of(block.listed.keys[i]);
-    key_offsets_[i] = block_slots_[i] * dim_;
-    value_offsets_[i] = block_slots_[i] * dim_v_;
-  }
+  for (int i = 0; i < count; ++i) block_slots_[i] = slot_of(block.listed.keys[i]);
   std::fill_n(block_slots_ + count, kOverrun, used_);  // The products run over into a row that is free.
-  prefetch.push({acc_.grad_k, key_offsets_, 1, count, static_cast<int>(dim_), DType::float32});
-  prefetch.push({acc_.grad_v, value_offsets_, 1, count, static_cast<int>(dim_v_), DType::float32});
   return block_slots_;
 }
 

@@ -5,7 +5,6 @@
 #include <memory>
 
 #include "backends/cpu/backward/epilogue.h"
-#include "backends/cpu/common/prefetch_list.h"
 #include "backends/cpu/threads/scratch.h"
 
 namespace foveal::cpu {
@@ -17,8 +16,8 @@ class KeySlots {
   KvAccumulators accumulators() const { return acc_; }
   void allocate(Arena& arena);
   void start(const BackwardWorkTile& work);
-  /// See BackwardGroup::slots. They last until the next call. Their rows are added to what is prefetched.
-  const int32_t* find(const KvBlock& block, PrefetchList& prefetch);
+  /// See BackwardGroup::slots. They last until the next call.
+  const int32_t* find(const KvBlock& block);
   /// Gives the epilogue all the work tile's keys.
   void store(const BackwardEpilogue& epilogue) const;
 
@@ -35,7 +34,6 @@ class KeySlots {
   int32_t used_ = 0;
   int32_t *slots_ = nullptr, *keys_ = nullptr;  // By key from the work tile's first, and by slot
   int32_t* block_slots_ = nullptr;
-  int64_t *key_offsets_ = nullptr, *value_offsets_ = nullptr;
 };
 
 }  // namespace foveal::cpu

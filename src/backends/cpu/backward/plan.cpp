@@ -157,10 +157,18 @@ void add_work_tiles(BackwardPlan& plan, const BackwardWorkTile& head, Grid grid)
 }
 
 /// With chosen keys a head is divided by its keys alone, so that each work tile has its keys' gradients to itself.
-void add_key_ranges(BackwardPlan& plan, const BackwardWorkTile& head, double allowed) {
-  constexpr int64_t kMinListKeys = 32;
-  const auto parts =
-      std::min(static_cast<int64_t>(std::ceil(head.cost / allowed)), head.plan->chosen.keys / kMinListKeys);
+int64_t count_key_ranges(const AttentionProblem& problem, const BackwardWorkTile& head, double allowed) {
+  constexpr int64_t kMinKeys = 32, kEfficientKeys = 96, kCachedFloats = 1 << 19, kFewQueries = 32;
+  const ChosenTiles& chosen = head.plan->chosen;
+  const int64_t keys = head.end_key - head.first_key;
+  const int64_t for_threads = std::min(static_cast<int64_t>(std::ceil(head.cost / allowed)), chosen.keys / kMinKeys);
+  // A single query adds little to each of its keys' accumulators, so those must stay in cache for the next queries.
+  if (chosen.queries > 1 || head.plan->sequence.queries < kFewQueries) return for_threads;
+  return std::max(for_threads,
+                  std::min(keys * (problem.dim + problem.dim_v) / kCachedFloats, chosen.keys / kEfficientKeys));
+}
+
+void add_key_ranges(BackwardPlan& plan, const BackwardWorkTile& head, int64_t parts) {
   if (parts < 2) return plan.work_tiles.push_back(head);
   const std::vector<int64_t> bounds =
       divide_chosen_keys(plan.problem, head.plan->sequence, head.kv_head, {head.first_key, head.end_key}, parts);
@@ -234,7 +242,7 @@ void tile_heads(BackwardPlan& plan, const std::vector<BackwardWorkTile>& sequenc
       const bool whole = plan.threads == 1 || (balanced && is_sparse(head));
       const double allowed = whole ? head.cost : std::max(kRounding * cost / (plan.threads - 1), smallest);
       const Grid grid = choose_grid(plan, head, allowed);
-      problem.chosen&& grid.rows* grid.keys == 1 ? add_key_ranges(plan, head, allowed)
+      problem.chosen&& grid.rows* grid.keys == 1 ? add_key_ranges(plan, head, count_key_ranges(problem, head, allowed))
                                                  : add_work_tiles(plan, head, grid);
     }
   }

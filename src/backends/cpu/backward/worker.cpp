@@ -151,7 +151,7 @@ void BackwardWorker::run_chosen_tile(int64_t tile) {
     prefetch_.clear();
     if (!blocks_.values_in_keys()) prefetch_.push(next.values);
     prefetch_.push(next.keys);
-    run_block(block, slots_.find(block, prefetch_));
+    run_block(block, slots_.find(block));
     block = next;
   }
 }

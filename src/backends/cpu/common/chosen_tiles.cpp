@@ -39,8 +39,9 @@ double time_per_key(const AttentionProblem& problem, const Isa& isa, int64_t que
   const int64_t rows = queries * (problem.heads / problem.kv_heads);
   const FamilyPlan family =
       choose_family(problem, isa, {.rows = rows, .several_lists = queries > 1}).plan(problem, isa);
-  if (family.single_panel) return static_cast<double>(rows) * 1.4 / family.speed + 2;
-  return static_cast<double>(round_up(rows, isa.kernels->lanes)) / family.speed + kKeyLoadCost;
+  constexpr double kReading = 4, kPacking = 12;  // Of a key that is far from the last
+  if (family.single_panel) return static_cast<double>(rows) / family.speed + kReading;
+  return static_cast<double>(round_up(rows, isa.kernels->lanes)) / family.speed + kPacking;
 }
 
 }  // namespace

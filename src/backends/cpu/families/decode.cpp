@@ -14,8 +14,11 @@ namespace {
 
 constexpr const char* kSeveralLists = "the rows have chosen different keys";
 
-const char* why_not(const AttentionProblem& /*problem*/, const Isa& isa, const Workload& work) {
+const char* why_not(const AttentionProblem& problem, const Isa& isa, const Workload& work) {
   if (work.several_lists) return kSeveralLists;
+  // One query's rows do not repay packing the keys that it chose, but for AMX.
+  const bool has_amx = isa.prefill_amx != nullptr && problem.dtype == DType::bfloat16;
+  if (problem.chosen && !has_amx && work.rows <= std::min(2 * isa.kernels->lanes, 16)) return nullptr;
   return work.rows < std::max(isa.kernels->lanes, 8) ? nullptr : "a KV head has enough query rows to fill a vector";
 }
 
