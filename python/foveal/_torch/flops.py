@@ -1,5 +1,9 @@
-"""What torch's FlopCounterMode counts for attention. As for torch's own, hidden scores count too."""
+"""What torch's FlopCounterMode counts for attention. As for torch's own, hidden scores count too.
 
+With chosen keys, a query counts those that its list has room for.
+"""
+
+import math
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -22,6 +26,9 @@ def _lengths(boundaries: Tensor) -> list[int]:
 def _scores(call: Call) -> Any:
     """For one head. Where the lengths hold no data, the sequences are taken to be equal and their pages full."""
     q = call["q"]
+    if (indices := call.get("indices")) is not None:
+        chosen = math.prod(q.shape[:-2]) * indices.shape[-1] * int(call.get("index_block") or 1)
+        return torch.sym_min(chosen, _scores(call | {"indices": None}))
     if "block_table" in call:
         lengths, boundaries, keys = call["seq_lens"], call["cu_seqlens_q"], call["key_cache"]
         if type(lengths) is not Tensor or lengths.is_meta:

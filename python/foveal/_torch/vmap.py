@@ -10,7 +10,7 @@ from foveal._operations.operation import Call, Operation, Results, Run, arrays_i
 from foveal._torch.axes import axes_of
 
 # These may be far larger than the output, so they are never repeated in memory.
-_LARGE = "k", "v", "mask"
+_LARGE = "k", "v", "mask", "indices"
 
 
 def _joined(operation: Operation, call: Call, mapped: set[str], size: int) -> Call | None:
@@ -18,7 +18,7 @@ def _joined(operation: Operation, call: Call, mapped: set[str], size: int) -> Ca
     # Dropout and functions depend on the batch row, and the gradients of masks and sinks are summed over the batch.
     if may_drop(call) or call.get("functions") or call.get("to_mask") or call.get("to_sinks"):
         return None
-    axes, batch = axes_of(operation, call).arguments, call["q"].shape[-4]
+    axes, batch = axes_of(operation, call, mapped).arguments, call["q"].shape[-4]
     if not all(axes.get(name, "").startswith("b") for name in mapped):
         return None
     joined = dict(call)
@@ -26,7 +26,7 @@ def _joined(operation: Operation, call: Call, mapped: set[str], size: int) -> Ca
         if not axes.get(name, "").startswith("b"):
             continue
         rank = len(axes[name])
-        if name not in mapped and (tensor.ndim < rank or (name == "mask" and tensor.shape[0] == 1)):
+        if name not in mapped and (tensor.ndim < rank or (name in ("mask", "indices") and tensor.shape[0] == 1)):
             continue  # It broadcasts as it is.
         tensor = tensor if name in mapped else tensor[None]
         tensor = tensor[(slice(None), *[None] * (rank + 1 - tensor.ndim))]

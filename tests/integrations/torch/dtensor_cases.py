@@ -89,6 +89,16 @@ def shards_need_no_communication(mesh):
     assert mode.get_total_counts() == 0
 
 
+def chosen_keys_follow_their_rows_and_heads(mesh):
+    for name, rows in ("attention", (2, 6)), ("attention_varlen", (9,)), ("paged_attention", (2,)):
+        for heads in (), (2,):
+            sample = SAMPLES[name]
+            arguments = sample.arguments() | {"indices": torch.randint(-1, 3, (*rows, *heads, 2))}
+            expected = with_gradients(sample, arguments)
+            sharded = {argument: spread(arguments[argument], mesh, axes) for argument, axes in AXES[name].items()}
+            torch.testing.assert_close(gathered(with_gradients(sample, arguments | sharded)), expected)
+
+
 def compiled(mesh):
     function = torch.compile(foveal.scaled_dot_product_attention, fullgraph=True, backend="aot_eager")
     assert check_drop_in(mesh, [(2, 4, 6, 8)] * 3, (0, 1), function) == (Shard(0), Shard(1))
@@ -126,6 +136,7 @@ CASES = [
     every_operation,
     any_sharding,
     shards_need_no_communication,
+    chosen_keys_follow_their_rows_and_heads,
     compiled,
     replicas_drop_alike_and_shards_do_not,
     errors_quote_whole_shapes,
