@@ -55,6 +55,7 @@ class CpuPaged : public KernelTest {
     paged_attention(tokens_of(x.q), cache.key_cache, cache.value_cache, table, lengths, {tokens_of(out)}, options);
     AttentionOptions dense;
     static_cast<CommonOptions&>(dense) = options;
+    if (dense.indices) dense.indices = with_batch(*dense.indices);
     return attention_fault(x, {out}, dense);
   }
 
@@ -74,6 +75,16 @@ TEST_P(CpuPaged, DecodingTakesAnyRowsColumnsAndCache) {
       {{.batch = 1, .seq_q = 3, .seq_k = 21, .heads = 2, .dim = 130, .dim_v = 1}, DType::float8_e4m3},
       {{.batch = 1, .seq_q = 1, .seq_k = 30, .heads = 19, .dim = 64, .dim_v = 97}, DType::float8_e5m2}};
   for (const auto& [sizes, stored] : cases) EXPECT_EQ(paged_fault(sizes, {0}, stored), "") << stored;
+}
+
+TEST_P(CpuPaged, ChosenKeysAreFoundThroughTheTable) {
+  PagedOptions options;
+  options.indices = arrays_.make(DType::int32, {1, 40});
+  fill(*options.indices, [&](const Index&) { return arrays_.draw(-1, 138); });
+  for (const int64_t queries : {1, 20}) {
+    EXPECT_EQ(paged_fault({.batch = 1, .seq_q = queries, .seq_k = 139, .dim = 33}, {0}, DType::float8_e4m3, options),
+              "");
+  }
 }
 
 TEST_P(CpuPaged, NestedPrefixesKeepEachRowsOwnOptions) {

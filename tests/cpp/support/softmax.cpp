@@ -29,6 +29,21 @@ bool in_reach(const AttentionOptions& options, const Row& row, int64_t key, int6
   return !options.key_end || key < load_index(*options.key_end, row.batch);
 }
 
+/// Whether the row has chosen each key.
+std::vector<bool> chosen_keys(const AttentionOptions& options, const Row& row, int64_t kv_head, int64_t keys) {
+  std::vector<bool> chosen(keys, !options.indices);
+  if (!options.indices) return chosen;
+  const TensorView& lists = *options.indices;
+  for (int64_t i = 0; i < lists.shape[lists.rank - 1]; ++i) {
+    const auto entry = static_cast<int64_t>(lists.rank == 4 ? load_broadcast(lists, {row.batch, row.query, kv_head, i})
+                                                            : load_broadcast(lists, {row.batch, row.query, i}));
+    for (int64_t key = entry * options.index_block;
+         entry >= 0 && key < std::min(keys, (entry + 1) * options.index_block); ++key)
+      chosen[key] = true;
+  }
+  return chosen;
+}
+
 /// Gives -inf for a key that the mask hides.
 double with_bias(double score, const AttentionOptions& options, const Row& row, int64_t key, int64_t distance) {
   if (options.alibi_slopes) {
@@ -104,6 +119,7 @@ std::vector<PackedPart> unpack(const Inputs& inputs, const TensorView& cu_seqlen
       if (auto& slopes = part.options.alibi_slopes; slopes && slopes->rank == 2) slopes = slice(*slopes, 0, b, b + 1);
     }
     part.inputs = {part.queries(inputs.q), part.keys(inputs.k), part.keys(inputs.v)};
+    if (auto& lists = part.options.indices) lists = part.queries(*lists);
     parts.push_back(part);
   }
   return parts;
@@ -124,10 +140,11 @@ Softmax Head::softmax(const Row& row) const {
   const Vector query = load_row(call.inputs.q, row);
   const int64_t own_key = position(call, row);
   const double scale = options.scale.value_or(1 / std::sqrt(query.size()));
+  const std::vector<bool> chosen = chosen_keys(options, row, kv_head, std::ssize(keys));
   std::vector<Term> terms;
   terms.reserve(keys.size() + 1);
   for (int64_t j = 0; j < std::ssize(keys); ++j) {
-    if (!in_reach(options, row, j, j - own_key)) continue;
+    if (!chosen[j] || !in_reach(options, row, j, j - own_key)) continue;
     double score = scale * std::inner_product(query.begin(), query.end(), keys[j].begin(), 0.0), slope = scale;
     if (options.softcap) {
       const double squashed = std::tanh(score / *options.softcap);
