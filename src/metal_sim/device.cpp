@@ -2,6 +2,7 @@
 
 #include <map>
 #include <stdexcept>
+#include <utility>
 
 #include "base/settings.h"
 #include "base/text.h"
@@ -27,6 +28,13 @@ Counts& thread_counts(std::string_view kernel) {
 
 const Counts& last_counts(std::string_view kernel) { return thread_counts(kernel); }
 
+Totals& thread_totals() {
+  thread_local Totals totals;
+  return totals;
+}
+
+Totals take_totals() { return std::exchange(thread_totals(), {}); }
+
 Device::Device(const Options& options) : options_(options) {
   if (const auto reason = why_unavailable()) throw std::runtime_error("metal-sim " + *reason);
   const Options apple;
@@ -43,7 +51,10 @@ Device::Device(const Options& options) : options_(options) {
 
 std::string Device::description() const { return "Metal simulated on the CPU"; }
 
-std::shared_ptr<runtime::Buffer> Device::buffer(size_t bytes) { return std::make_shared<Buffer>(bytes); }
+std::shared_ptr<runtime::Buffer> Device::buffer(size_t bytes) {
+  thread_totals().bytes_allocated += bytes;
+  return std::make_shared<Buffer>(bytes);
+}
 
 std::string Device::toolchain() { return concat(library_toolchain(), " for Metal ", int{options_.version}); }
 

@@ -70,6 +70,16 @@ struct Counts {
 /// The counts of this thread's last completed launch, or of its last launch of the named kernel.
 const Counts& last_counts(std::string_view kernel = {});
 
+/// What many launches did together.
+struct Totals {
+  uint64_t launches = 0, matrix_operations = 0, barriers = 0;
+  uint64_t bytes_moved = 0;      ///< Read and written, through all but the arguments that are passed by value
+  uint64_t bytes_allocated = 0;  ///< In new buffers
+};
+
+/// Of this thread's launches and buffers since it last asked.
+Totals take_totals();
+
 /// Why the simulator cannot run on this machine, if it cannot.
 std::optional<std::string> why_unavailable();
 

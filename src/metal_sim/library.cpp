@@ -35,6 +35,17 @@ void log_counts(const Signature& kernel, const Counts& counts) {
   log(line);
 }
 
+void add_to_totals(std::span<const runtime::Argument> arguments, const Counts& counts) {
+  Totals& totals = thread_totals();
+  ++totals.launches;
+  totals.matrix_operations += counts.matrix_operations;
+  totals.barriers += counts.barriers;
+  for (size_t i = 0; i < std::min(arguments.size(), counts.arguments.size()); ++i) {
+    if (arguments[i].kind != runtime::Argument::Kind::value)
+      totals.bytes_moved += counts.arguments[i].read + counts.arguments[i].written;
+  }
+}
+
 // A program's fast build and its stepwise build (see compiler.h), whose kernels come in the same order.
 class Modules {
  public:
@@ -117,6 +128,7 @@ class LoadedKernel final : public Kernel {
       counts = run(module, module.kernels()[number_], job);
     }
     thread_counts({}) = thread_counts(name()) = std::move(counts.value());
+    add_to_totals(arguments, last_counts());
     if (logging()) log_counts(signature_, last_counts());
   }
 

@@ -11,5 +11,7 @@ std::shared_ptr<Library> load_library(const std::string& binary, const Options& 
 
 /// The counts that last_counts returns.
 Counts& thread_counts(std::string_view kernel);
+/// The totals that take_totals returns.
+Totals& thread_totals();
 
 }  // namespace foveal::metal_sim

@@ -10,11 +10,9 @@ import foveal
 # The back ends that have no kernels for chosen keys, by how their kernels' names begin.
 WITHOUT_FORWARD = [
     # ---
-    "metal",
 ]
 WITHOUT_BACKWARD = [
     # ---
-    "metal",
 ]
 
 

@@ -11,7 +11,6 @@
 #define FV_AT(index) [[buffer(index)]]
 #define FV_DEVICE device
 #define FV_THREAD thread
-#define FV_ROLLED _Pragma("clang loop unroll(disable)")
 #define FV_FAULT device Fault*
 
 // A kernel's parameters end in FV_PLACE, which gives it the number of its group and of its thread in the group.

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "backends/metal/families/simdgroup/plan/block_map.h"
+#include "backends/metal/families/simdgroup/plan/key_lists.h"
 #include "support/metal_problems.h"
 
 namespace foveal::metal::simdgroup {
@@ -69,6 +70,39 @@ TEST(MetalLaunches, Backward) {
       expect_short(plan.keys, 4 * each * s.heads / s.kv_heads, s.seq_q);
       EXPECT_GE(plan.mask.owner_cost, 2 * each * plan.mask.steps_per_launch * plan.shape.block_rows);
       EXPECT_LE(plan.mask.owner_cost, kBudget / 256);
+    }
+  }
+}
+
+TEST(MetalLaunches, ChosenKeys) {
+  constexpr ProblemSizes kMla = {.seq_q = 4096, .seq_k = 1 << 20, .heads = 128, .kv_heads = 1, .dim = 576};
+  for (const ProblemSizes& s : {kMla, kLong[1], kLong[3], kLong[5], kLong[6], kLong[8]}) {
+    for (const ChosenKeys& chosen : {ChosenKeys{.count = 2048}, ChosenKeys{.count = 16, .block = 128},
+                                     ChosenKeys{.count = kMostChosenEntries, .block = 4}}) {
+      BackwardProblem problem = backward_of(s);
+      problem.chosen = chosen;
+      // A tile has these keys if its queries have none in common.
+      const int64_t pack = s.heads / s.kv_heads;
+      const auto keys = [&](int64_t queries) {
+        return std::min(std::min(queries, s.seq_q) * chosen.count * chosen.block, s.seq_k);
+      };
+      const ForwardPlan forward = plan_forward(problem, kApple);
+      const int rows = forward.shape.rows();
+      expect_short(forward, 2.0 * rows * s.dim, keys(ceil_div(rows, pack)));
+
+      const BackwardPlan backward = plan_backward(problem, kApple);
+      const Shape shape = backward.shape;
+      expect_short(backward.queries, 3.0 * shape.rows() * s.dim, keys(ceil_div(shape.rows(), pack)));
+      const ListedSchedule& listed = backward.listed;
+      EXPECT_GE(listed.key_tiles * shape.rows(), keys(shape.block_rows));
+      EXPECT_GE(listed.tile_cost, 4.0 * shape.rows() * shape.block_rows * pack * s.dim);
+      EXPECT_LE(listed.tile_cost * listed.key_tiles_per_launch * listed.heads_per_launch, kBudget);
+
+      const abi::AttentionParams params = {.pack = static_cast<uint32_t>(forward.pack),
+                                           .tiles_per_head = static_cast<uint32_t>(forward.tiles_per_head)};
+      const ListPlan lists = plan_lists(problem, params, rows, kBudget);
+      EXPECT_LE(lists.list_cost * lists.lists_per_launch, kBudget);
+      EXPECT_LE(lists.bytes(), 2.01 * s.batch * s.seq_q * (chosen.count + 1) * sizeof(int32_t));
     }
   }
 }

@@ -38,11 +38,15 @@ void add_score_defines(runtime::Defines& defines, const variant::Variant* varian
     defines.add("DIFFERENTIATED_READS", static_cast<int>(variant->differentiated.size()));
 }
 
+void add_fault_define(runtime::Defines& defines, const variant::Variant* variant) {
+  if (variant != nullptr) define(defines, "FAULT_FUNCTION", variant->fault);
+}
+
 runtime::Defines block_defines(const variant::Variant& variant) {
   runtime::Defines defines;
   if (variant.bounds) defines.add("FUNCTIONS", 1);
   define(defines, "MASK_FUNCTION", variant.mask);
-  define(defines, "FAULT_FUNCTION", variant.fault);
+  add_fault_define(defines, &variant);
   define(defines, "BOUNDS_FUNCTION", variant.bounds);
   return defines;
 }

@@ -10,6 +10,8 @@ namespace foveal::metal {
 
 /// Adds the macros for the functions that change scores and their gradients, if `variant` is not null.
 void add_score_defines(runtime::Defines& defines, const variant::Variant* variant);
+/// Adds the macro for the function that finds faults, if `variant` is not null and has one.
+void add_fault_define(runtime::Defines& defines, const variant::Variant* variant);
 /// The macros for a kernel that classifies blocks and reports faults.
 runtime::Defines block_defines(const variant::Variant& variant);
 

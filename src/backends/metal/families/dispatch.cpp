@@ -8,7 +8,6 @@
 namespace foveal::metal {
 
 void attention(const AttentionProblem& problem, runtime::Device& device) {
-  if (problem.chosen) throw std::invalid_argument("attention: indices is set, but Metal has no kernel for chosen keys");
   const auto state = DeviceState::of(device, problem.device);
   // A paged batch runs in two parts: the sequences that decode, with up to this many queries, and those that prefill.
   constexpr int64_t kMostDecodeQueries = 16;
@@ -19,8 +18,6 @@ void attention(const AttentionProblem& problem, runtime::Device& device) {
 }
 
 void attention_backward(const BackwardProblem& problem, runtime::Device& device) {
-  if (problem.chosen)
-    throw std::invalid_argument("attention_backward: indices is set, but Metal has no kernel for chosen keys");
   const auto state = DeviceState::of(device, problem.device);
   log_passed_over(problem, Pass::backward, device);
   choose_family(problem, Pass::backward, device).plan_backward(problem, *state)->launch();

@@ -9,6 +9,7 @@
 // With the lane's bits written b4 b3 b2 b1 b0, its row is b4 b2 b1 and its place in the row is b3 b0.
 FV_INLINE int matrix_row(uint lane) { return int((lane >> 2 & 4) | (lane >> 1 & 3)); }
 FV_INLINE int matrix_pair(uint lane) { return int((lane >> 2 & 2) | (lane & 1)); }
+FV_INLINE ushort first_lane_of(int row) { return ushort((row & 4) << 2 | (row & 3) << 1); }
 
 // Over the four lanes that hold a row.
 FV_INLINE float reduce_row_max(float x) {
@@ -19,6 +20,11 @@ FV_INLINE float reduce_row_max(float x) {
 FV_INLINE float reduce_row_sum(float x) {
   x += simd_shuffle_xor(x, ushort(1));
   return x + simd_shuffle_xor(x, ushort(8));
+}
+
+FV_INLINE uint reduce_row_or(uint x) {
+  x |= simd_shuffle_xor(x, ushort(1));
+  return x | simd_shuffle_xor(x, ushort(8));
 }
 
 // Over the eight lanes that hold a column.

@@ -20,6 +20,7 @@ using namespace metal;
 #define FV_CONSTANT static constant constexpr const
 // An array stays in registers only if every index into it is a constant.
 #define FV_UNROLL _Pragma("clang loop unroll(full)")
+#define FV_ROLLED _Pragma("clang loop unroll(disable)")
 
 template <int DTYPE>
 struct TypeOf {
@@ -44,6 +45,9 @@ FV_CONSTANT uint kNanBits = 0x7fc00000u;
 
 FV_INLINE bool is_minus_infinity(float x) { return as_type<uint>(x) == kMinusInfinityBits; }
 FV_INLINE bool is_zero(float x) { return as_type<uint>(x) << 1 == 0; }
+FV_INLINE bool is_nan(float x) { return as_type<uint>(x) << 1 > kMinusInfinityBits << 1; }
+
+FV_INLINE uint lanes_where(bool condition) { return uint(simd_vote::vote_t(simd_ballot(condition))); }
 
 FV_INLINE uint divide_up(uint count, uint each) { return (count + each - 1) / each; }
 
@@ -53,9 +57,12 @@ FV_INLINE long offset_of(constant Array& a, long batch, long row, long head) {
   return a.origin + batch * a.batch_stride + row * a.row_stride + head * a.head_stride;
 }
 
+FV_INLINE long load_integer(const device int* values, constant Array& a, long at) {
+  return a.dtype == kInt64 ? reinterpret_cast<const device long*>(values)[at] : long(values[at]);
+}
+
 FV_INLINE long load_index(const device int* indices, constant Array& a, int index, uint column = 0) {
-  const long at = offset_of(a, index, 0, 0) + long(column) * a.column_stride;
-  return a.dtype == kInt64 ? reinterpret_cast<const device long*>(indices)[at] : long(indices[at]);
+  return load_integer(indices, a, offset_of(a, index, 0, 0) + long(column) * a.column_stride);
 }
 
 FV_INLINE float load_floating(const device uchar* values, constant Array& a, long at) {

@@ -6,6 +6,7 @@
 #include <iterator>
 #include <utility>
 
+#include "backends/metal/backend.h"
 #include "backends/metal/common/row_pass.h"
 #include "backends/metal/families/simdgroup/family.h"
 #include "backends/metal/families/simdgroup/tiled_call.h"
@@ -49,10 +50,11 @@ class Backward final : public Plan {
   void launch() override {
     preprocess();
     const Launches queries = launch_grad_q();
-    const Launches keys = problem_.seq_k > 0 ? launch_grad_kv() : Launches{};
+    Launches keys;
+    if (problem_.seq_k > 0) keys = problem_.chosen ? launch_listed_grad_kv() : launch_grad_kv();
     note_kernel(describe(problem_, plan_, queries, keys));
     if (plan_.mask.owners > 0) launch_grad_mask();
-    if (problem_.grad_mask && plan_.mask.owners == 0) sum_rows(problem_.grad_mask, /*for_mask=*/true);
+    if (problem_.grad_mask && !plan_.tiles_sum_mask) sum_rows(problem_.grad_mask, /*for_mask=*/true);
     if (problem_.grad_sinks) sum_rows(problem_.grad_sinks, /*for_mask=*/false);
   }
 
@@ -101,15 +103,84 @@ class Backward final : public Plan {
 
   Launches launch_grad_kv() {
     const TiledCall call(state_, problem_, plan_.shape, plan_.keys, Tiling::keys, params_.attention);
-    std::vector arguments = {Argument::of(params_), call.sequences(), call.partials(),
-                             bind_.output(params_.grad_k, problem_.grad_k, key_sizes(problem_, problem_.dim)),
-                             bind_.output(params_.grad_v, problem_.grad_v, key_sizes(problem_, problem_.dim_v))};
-    const std::vector shared = call.with_map(arguments);
+    const std::vector outputs = key_outputs(call, call.partials());
+    call.launch(*compiled_.tiles, "key_gradients", with_key_inputs(call, outputs), "combine_key_gradients",
+                call.with_map(outputs));
+    return call.launches();
+  }
+
+  /// With chosen keys. This gives the mask its gradient too.
+  Launches launch_listed_grad_kv() {
+    const TiledCall keys(state_, problem_, plan_.shape, plan_.keys, Tiling::keys, params_.attention);
+    const int64_t quads = plan_.shape.quads(problem_.dim) + plan_.shape.quads(problem_.dim_v);
+    const Argument sums = bind_.scratch(params_.key_sums, DType::float32, key_sizes(problem_, 4 * quads));
+    const auto pass_over_sums = [&](int32_t stores) {
+      std::vector arguments = key_outputs(keys, sums);
+      arguments.push_back(Argument::of(stores));
+      const runtime::Launch launch = {.groups = {static_cast<uint64_t>(plan_.keys.tiles)},
+                                      .group_size = {abi::kLanes},
+                                      .cost = 2.0 * sums.size * host::kByteCost};
+      compiled_.tiles->kernel("pass_over_key_sums").launch(launch, arguments);
+    };
+    pass_over_sums(/*stores=*/0);
+    add_to_key_sums(sums);
+    pass_over_sums(/*stores=*/1);
+    return {.count = plan_.listed.launches()};
+  }
+
+  void add_to_key_sums(const Argument& sums) const {
+    const ListedSchedule& listed = plan_.listed;
+    abi::BackwardParams params = params_;
+    const TiledCall call(state_, problem_, listed.query_shape, listed.query_blocks, Tiling::listed_keys,
+                         params.attention);
+    if (plan_.tiles_sum_mask) clear_grad_mask();
+    const auto arguments = with_key_inputs(call, {Argument::of(params), call.sequences(), sums, grad_mask(params)});
+    const uint64_t threads = plan_.shape.threads();
+    const int64_t blocks = listed.query_blocks.tiles_per_head;
+    for (int64_t head = 0; head < listed.heads; head += listed.heads_per_launch) {
+      for (int64_t block = 0; block < blocks; ++block) {
+        for (int64_t tile = 0; tile < listed.key_tiles; tile += listed.key_tiles_per_launch) {
+          const uint64_t heads = std::min(listed.heads_per_launch, listed.heads - head);
+          const uint64_t tiles = std::min(listed.key_tiles_per_launch, listed.key_tiles - tile);
+          params.attention.first_tile = static_cast<uint32_t>(head * blocks + block);
+          params.first_key_tile = static_cast<uint32_t>(tile);
+          compiled_.tiles->kernel("key_gradients")
+              .launch({.groups = {heads, tiles}, .group_size = {threads}, .cost = listed.tile_cost * heads * tiles},
+                      arguments);
+        }
+      }
+    }
+  }
+
+  /// The arguments that the kernels which store dK and dV start with.
+  std::vector<Argument> key_outputs(const TiledCall& call, const Argument& partials) {
+    return {Argument::of(params_), call.sequences(), partials,
+            bind_.output(params_.grad_k, problem_.grad_k, key_sizes(problem_, problem_.dim)),
+            bind_.output(params_.grad_v, problem_.grad_v, key_sizes(problem_, problem_.dim_v))};
+  }
+
+  std::vector<Argument> with_key_inputs(const TiledCall& call, std::vector<Argument> arguments) const {
     arguments.insert(arguments.end(), {stats_, grad_out_});
     arguments = call.with_inputs(std::move(arguments));
     std::ranges::copy(call.captured_gradients(), std::back_inserter(arguments));
-    call.launch(*compiled_.tiles, "key_gradients", arguments, "combine_key_gradients", shared);
-    return call.launches();
+    return arguments;
+  }
+
+  /// Transposed, and absent unless the tiles sum it.
+  Argument grad_mask(abi::BackwardParams& params) const {
+    Argument argument = bind_.output(params.grad_mask, plan_.tiles_sum_mask ? problem_.grad_mask : Strided{},
+                                     query_sizes(problem_, problem_.seq_k));
+    std::swap(params.grad_mask.row_stride, params.grad_mask.column_stride);
+    return argument;
+  }
+
+  void clear_grad_mask() const {
+    const Strided& gradient = problem_.grad_mask;
+    const auto size = [](int64_t stride, int64_t full) { return stride != 0 ? full : 1; };
+    clear({problem_.device, gradient, size(gradient.batch_stride, problem_.batch),
+           size(gradient.row_stride, problem_.seq_q), size(gradient.head_stride, problem_.heads),
+           size(gradient.column_stride, problem_.seq_k)},
+          state_.device());
   }
 
   void launch_grad_mask() const {
@@ -120,12 +191,10 @@ class Backward final : public Plan {
                               .summed_key_tiles = static_cast<uint32_t>(schedule.summed_key_tiles)};
     const TiledCall keys(state_, problem_, plan_.shape, schedule.keys, Tiling::keys, params.backward.attention);
     keys.map_all_tiles();
-    const auto arguments = keys.with_inputs(
-        {Argument::of(params), keys.sequences(),
-         bind_.output(params.grad_mask, problem_.grad_mask, query_sizes(problem_, problem_.seq_k)), stats_, grad_out_});
-    std::swap(params.grad_mask.row_stride, params.grad_mask.column_stride);
+    const auto arguments =
+        keys.with_inputs({Argument::of(params), keys.sequences(), grad_mask(params.backward), stats_, grad_out_});
     const uint64_t threads = plan_.shape.threads();
-    const int64_t most = std::max<int64_t>(static_cast<int64_t>(host::launch_budget() / schedule.owner_cost), 1);
+    const int64_t most = launch_share(host::launch_budget(), schedule.owner_cost);
     for (int64_t owner = 0; owner < schedule.owners; owner += most) {
       const uint64_t owners = std::min(most, schedule.owners - owner);
       params.first_owner = static_cast<uint32_t>(owner);

@@ -12,7 +12,6 @@ BlockMapper::BlockMapper(DeviceState& state, const AttentionProblem& problem, Sh
                          const Inputs& inputs)
     : plan_(plan),
       shape_(shape),
-      fault_tag_(problem.fault_tag),
       library_(state.device().compile(source_of("backends/metal/families/simdgroup/kernels/block_map.metal"),
                                       block_defines(mapped_functions(problem)))),
       map_(Argument::of(state.device().buffer(plan.words * abi::kMapWordBytes))),
@@ -30,14 +29,13 @@ void BlockMapper::prepare(const TileSpan& span, abi::AttentionParams& params) co
                         .block_rows = shape_.block_rows,
                         .bounded_heads = plan_.bounded_heads,
                         .lines_are_columns = plan_.lines_are_columns,
-                        .lines_are_equal = plan_.lines_are_equal,
-                        .fault_tag = fault_tag_};
+                        .lines_are_equal = plan_.lines_are_equal};
   own.attention.first_tile = 0;
   std::vector arguments = arguments_;
   arguments[0] = Argument::of(own);
 
   const int64_t words = plan_.whole ? plan_.words : span.tiles * plan_.row_words();
-  const int64_t most = std::max<int64_t>(static_cast<int64_t>(host::launch_budget() / plan_.word_cost), 1);
+  const int64_t most = launch_share(host::launch_budget(), plan_.word_cost);
   for (int64_t first = 0; first < words; first += most) {
     const uint64_t groups = std::min(most, words - first);
     own.first_word = static_cast<uint32_t>(first);

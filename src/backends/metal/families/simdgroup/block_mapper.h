@@ -25,7 +25,6 @@ class BlockMapper {
  private:
   MapPlan plan_;
   Shape shape_;
-  uint32_t fault_tag_;
   std::shared_ptr<runtime::Library> library_;
   runtime::Argument map_;
   std::vector<runtime::Argument> arguments_;  ///< The first is left for the parameters.

@@ -46,6 +46,7 @@ class Forward final : public Plan {
         shared.push_back(argument);
       }
     }
+    if (problem_.chosen && mapped_functions(problem_).fault) arguments.push_back(runtime::Argument::of(state_.fault()));
     call.launch(*library_, "attention", arguments, "combine_splits", shared);
   }
 

@@ -39,7 +39,6 @@ std::vector<runtime::Argument> bind_paging(const DeviceState& state, const Atten
   const Paging& paging = *problem.paging;
   params.pages = static_cast<int32_t>(paging.blocks);
   params.page_size = static_cast<uint32_t>(paging.page);
-  params.fault_tag = problem.fault_tag;
   const auto bind_scales = [&](const CacheForm& form, abi::CacheForm& to) {
     to = {.group_stride = form.group_stride, .scale = form.scale};
     return bind.input(to.scales, form.scales, {.heads = problem.kv_heads});

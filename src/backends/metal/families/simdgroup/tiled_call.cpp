@@ -5,6 +5,7 @@
 #include <limits>
 #include <utility>
 
+#include "backends/metal/families/simdgroup/key_lists.h"
 #include "backends/metal/families/simdgroup/paged_cache.h"
 #include "backends/metal/families/simdgroup/sequences.h"
 #include "problem/dropout.h"
@@ -33,29 +34,35 @@ abi::AttentionParams make_params(const AttentionProblem& problem, const Schedule
           .alignment = schedule.key_alignment,
           .window_left = static_cast<int32_t>(problem.window_left),
           .window_right = static_cast<int32_t>(problem.window_right),
-          .scale = problem.scale};
+          .scale = problem.scale,
+          .fault_tag = problem.fault_tag};
 }
 
-void transpose(abi::AttentionParams& params) {
-  params.transposed = 1;
+/// For a kernel whose rows are keys.
+void transpose_scores(abi::AttentionParams& params) {
   params.head_groups /= params.heads_per_kv;
-  params.whole.offset = -params.whole.offset;
-  std::swap(params.whole.queries, params.whole.key_end);
-  std::swap(params.window_left, params.window_right);
   std::swap(params.mask.row_stride, params.mask.column_stride);
   std::swap(params.dropout.row_step, params.dropout.column_step);
 }
 
+/// For a grid of tiles of keys.
+void transpose_tiles(abi::AttentionParams& params) {
+  params.transposed = 1;
+  params.whole.offset = -params.whole.offset;
+  std::swap(params.whole.queries, params.whole.key_end);
+  std::swap(params.window_left, params.window_right);
+}
+
 /// From the sizes alone, the plan must allow for one sequence that has all the keys. Where that would make very many
 /// launches, most of them nearly idle, it costs less to wait for the GPU and read the true lengths. A call on host
-/// memory has waited already.
+/// memory has waited already. Chosen keys are bounded by their count.
 TileLengths find_lengths(const AttentionProblem& problem, const Schedule& schedule, const abi::AttentionParams& params,
                          const Argument& sequences) {
   constexpr double kLaunchesWorthAWait = 32;
   const double budget = host::launch_budget();
   TileLengths lengths = longest_lengths(schedule);
   const double unmeasured = budget * (problem.device.type == DeviceType::cpu ? 1 : kLaunchesWorthAWait);
-  if ((problem.packed() || problem.paging) && total_cost(schedule, lengths) > unmeasured) {
+  if ((problem.packed() || problem.paging) && !problem.chosen && total_cost(schedule, lengths) > unmeasured) {
     std::vector<abi::Sequence> list(params.listed);
     sequences.buffer->read(list.data(), list.size() * sizeof(abi::Sequence));
     lengths = listed_lengths(schedule, params, list);
@@ -92,7 +99,8 @@ TiledCall::TiledCall(DeviceState& state, const AttentionProblem& problem, Shape 
                         {.batch = std::max<int64_t>(problem.batch, 1), .heads = problem.heads}),
              bind.input(params.dropout.seeds, problem.dropout.seeds, 1)};
   if (problem.paging) std::ranges::copy(bind_paging(state, problem, params.paging), std::back_inserter(inputs_));
-  if (tiling == Tiling::keys) transpose(params);
+  if (tiling != Tiling::queries) transpose_scores(params);
+  if (tiling == Tiling::keys) transpose_tiles(params);
   sequences_ = list_sequences(state, problem, shape, schedule, params);
   const TileLengths lengths = find_lengths(problem, schedule, params, sequences_);
   int64_t most_tiles = schedule.tiles;
@@ -104,6 +112,7 @@ TiledCall::TiledCall(DeviceState& state, const AttentionProblem& problem, Shape 
     if (has_block_map(problem)) map_ = mapper_->map();
     if (!map.whole) most_tiles = map.rows;
   }
+  if (problem.chosen && tiling != Tiling::keys) map_ = list_keys(state, problem, shape, sequences_, params);
   launches_ = cut_into_launches(schedule, lengths, host::launch_budget(), most_tiles);
   cost_ = total_cost(schedule, lengths);
 }

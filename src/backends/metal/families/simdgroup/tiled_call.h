@@ -11,7 +11,11 @@
 namespace foveal::metal::simdgroup {
 
 /// What a work tile's rows are. The other side streams past it in blocks.
-enum class Tiling : uint8_t { queries, keys };
+enum class Tiling : uint8_t {
+  queries,
+  keys,
+  listed_keys,  ///< Those that a block of queries has chosen. The parameters' tiles are then those blocks.
+};
 
 class TiledCall {
  public:
@@ -26,9 +30,9 @@ class TiledCall {
   /// Scratch for the partial results of split-KV.
   runtime::Argument partials() const;
   /// `arguments`, and then q, k, v, the mask, the values per head, the seed, what a paged cache adds, what the
-  /// functions capture, and the block map.
+  /// functions capture, and the block map or the key lists.
   std::vector<runtime::Argument> with_inputs(std::vector<runtime::Argument> arguments) const;
-  /// `arguments`, and then the block map, if there is one.
+  /// `arguments`, and then the block map or the key lists, if there is either.
   std::vector<runtime::Argument> with_map(std::vector<runtime::Argument> arguments) const;
   /// See BoundFunctions::inputs.
   std::span<const runtime::Argument> captured() const;

@@ -49,19 +49,19 @@ FV_INLINE void start_row(thread QueryRow& row, constant AttentionParams& p, Work
   row.softmax = start_softmax(as_type<float>(own.sequence.poison));
 }
 
-// Turns Q K^T into P, for the block that starts at `key`. Returns the factor that rescales the output.
+// Turns Q K^T into P. Returns the factor that rescales the output.
 FV_INLINE float softmax_step(thread ScoreTile& s, thread QueryRow& row, constant AttentionParams& p, KvSource source,
-                             TileBlocks blocks, int key, const threadgroup float2* partial_scores) {
-  if (row.visible.row_tile_end <= key) return 1.0f;
+                             TileBlocks blocks, Columns columns, const threadgroup float2* partial_scores) {
+  if (columns.multiplied <= 0) return 1.0f;
   ScoreRecord unused_record;
   sum_head_slices(s, partial_scores, row.tid);
   dequantize_scores(s, source);
-  modify_scores(s, unused_record, p, row.score_inputs, row.visible, is_partial(blocks, key, BLOCK_ROWS), key, row.tid);
+  modify_scores(s, unused_record, p, row.score_inputs, columns, is_partial(blocks, columns.first, BLOCK_ROWS), row.tid);
   const float rescale = online_softmax(s, row.softmax);
   multiply(s, row.guard);
   if (has_dropout(p)) {
     ScoreTile kept;
-    dropout_factors(kept, p.dropout, row.score_inputs.dropout, key, row.tid);
+    dropout_factors(kept, p.dropout, row.score_inputs.dropout, columns, row.tid);
     multiply(s, kept);
   }
   return rescale;
@@ -69,7 +69,7 @@ FV_INLINE float softmax_step(thread ScoreTile& s, thread QueryRow& row, constant
 
 // A lane has a row in each of its SIMD group's OWN_ROW_TILES.
 FV_INLINE void attend(thread QueryRow* rows, constant AttentionParams& p, KvSource source, Range keys,
-                      TileBlocks blocks, threadgroup Quad* block, threadgroup float2* partial_scores) {
+                      TileBlocks blocks, KeyList list, threadgroup Quad* block, threadgroup float2* partial_scores) {
   const ThreadId tid = rows[0].tid;
   const InterleavedBlock<KeyWidth> k_block = {block};
   const RowMajorBlock<ValueWidth> v_block = {block};
@@ -79,26 +79,30 @@ FV_INLINE void attend(thread QueryRow* rows, constant AttentionParams& p, KvSour
     key += hidden;
     if (key >= keys.end) break;
     skip_keys(source, p, hidden);
+    const BlockKeys block_keys = keys_of_block(p, list, Range{key, keys.end}, BLOCK_ROWS, tid.lane);
 
     // S = Q K^T
     ScoreTile s[OWN_ROW_TILES];
+    Columns columns[OWN_ROW_TILES];
     FetchedKeys fetched_k;
-    fetch_keys(fetched_k, source, p, Range{key, keys.end}, tid);
+    fetch_keys(fetched_k, source, p, block_keys, tid);
     group_barrier();
     store_block(k_block, fetched_k, tid);
     group_barrier();
     FV_UNROLL
-    for (int i = 0; i < OWN_ROW_TILES; ++i)
-      mm_ABt(s[i], rows[i].q, k_block, rows[i].visible.row_tile_end - key, partial_scores, tid);
+    for (int i = 0; i < OWN_ROW_TILES; ++i) {
+      columns[i] = columns_at(rows[i].visible, block_keys, tid);
+      mm_ABt(s[i], rows[i].q, k_block, columns[i].multiplied, partial_scores, tid);
+    }
 
     // P = exp(S - row max), while the loads of V are in flight
     FetchedValues fetched_v;
-    if (!VALUES_ARE_KEYS) fetch_values(fetched_v, source, p, Range{key, keys.end}, tid);
+    if (!VALUES_ARE_KEYS) fetch_values(fetched_v, source, p, block_keys, tid);
     group_barrier();
     float rescale[OWN_ROW_TILES];
     FV_UNROLL
     for (int i = 0; i < OWN_ROW_TILES; ++i)
-      rescale[i] = softmax_step(s[i], rows[i], p, source, blocks, key, partial_scores);
+      rescale[i] = softmax_step(s[i], rows[i], p, source, blocks, columns[i], partial_scores);
 
     // O = rescale * O + P V
     if (VALUES_ARE_KEYS) {
@@ -109,8 +113,7 @@ FV_INLINE void attend(thread QueryRow* rows, constant AttentionParams& p, KvSour
     }
     group_barrier();
     FV_UNROLL
-    for (int i = 0; i < OWN_ROW_TILES; ++i)
-      mma_AB(rows[i].o, rescale[i], s[i], v_block, rows[i].visible.row_tile_end - key, tid);
+    for (int i = 0; i < OWN_ROW_TILES; ++i) mma_AB(rows[i].o, rescale[i], s[i], v_block, columns[i], tid);
   }
 
   FV_UNROLL

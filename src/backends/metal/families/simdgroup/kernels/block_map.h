@@ -1,17 +1,22 @@
 // Reading the block map, in which block_map.metal has marked the blocks that the call's masks hide or leave full.
 //
 // Macros:
-//   BLOCK_MAP  defined if the call has a mask tensor or a mask function
+//   BLOCK_MAP  defined if the call has a mask tensor or a mask function, and no chosen keys
 #pragma once
 
-#include "work_tile.h"
+#include "key_lists.h"
 
 #ifdef BLOCK_MAP
 FV_CONSTANT bool kSkipsBlocks = true;
+#else
+FV_CONSTANT bool kSkipsBlocks = false;
+#endif
+
+// The key lists take the map's place among a kernel's buffers.
+#if defined(BLOCK_MAP) || defined(CHOSEN_KEYS)
 #define FV_MAP_PARAMS const device uint2 *block_map,
 #define FV_MAP block_map
 #else
-FV_CONSTANT bool kSkipsBlocks = false;
 #define FV_MAP_PARAMS
 #define FV_MAP nullptr
 #endif
@@ -109,7 +114,7 @@ FV_INLINE bool is_hidden(TileBlocks blocks, int first, int block_rows) {
 
 // Whether the block that starts at column `first` needs the masks.
 FV_INLINE bool is_partial(TileBlocks blocks, int first, int block_rows) {
-  if (!kSkipsBlocks) return false;
+  if (!kSkipsBlocks) return kChoosesKeys;
   const uint block = uint(first - blocks.origin) / uint(block_rows);
   return (blocks.words[block / kLanes][kPartialBits] >> block % kLanes & 1) != 0;
 }

@@ -70,7 +70,7 @@ FV_INLINE bool2 visit_block(constant MapParams& m, const thread Functions& funct
       shows = shows || !(by_function || by_tensor);
       alters = alters || by_function || (tensor_counts && !is_zero(bias));
       if (reports && !by_tensor && fault_function(functions, at)) {
-        report_function_fault(faults, m.fault_tag, at.query, at.key);
+        report_function_fault(faults, p.fault_tag, at.query, at.key);
         reports = false;
       }
     }
@@ -80,8 +80,6 @@ FV_INLINE bool2 visit_block(constant MapParams& m, const thread Functions& funct
   const bool any_shown = simd_any(shows), any_altered = simd_any(alters);
   return bool2(any_shown, any_altered);
 }
-
-FV_INLINE uint lanes_where(bool condition) { return uint(simd_vote::vote_t(simd_ballot(condition))); }
 
 FV_INLINE Range block_at(Range columns, uint block, int block_rows) {
   const int first = columns.first + int(block) * block_rows;

@@ -7,6 +7,10 @@
 
 #include "scores.h"
 
+FV_INLINE void add_atomically(device atomic_float* sum, float term) {
+  if (!is_zero(term)) atomic_fetch_add_explicit(sum, term, memory_order_relaxed);
+}
+
 #ifdef DIFFERENTIATED_READS
 #define FV_GRADIENT_PARAMS FV_EIGHT(device atomic_float* gradient),
 
@@ -32,20 +36,16 @@ FV_INLINE CapturedGradients start_captured(constant FunctionArguments& values,
 }
 #define FV_CAPTURED_GRADIENTS start_captured(function_values, FV_EIGHT(gradient))
 
-FV_INLINE void flush(PendingSum pending) {
-  if (!is_zero(pending.sum))
-    atomic_fetch_add_explicit(pending.gradient + pending.offset, pending.sum, memory_order_relaxed);
-}
+FV_INLINE void flush(PendingSum pending) { add_atomically(pending.gradient + pending.offset, pending.sum); }
 
 // `ds` is the gradient of the function's results. Each score must come here once.
 FV_INLINE void add_captured(thread CapturedGradients& captured, const thread ScoreTile& ds,
-                            const thread ScoreRecord& record, ScoreRow row, Visibility visible, int first,
-                            ThreadId tid) {
+                            const thread ScoreRecord& record, ScoreRow row, Columns columns, ThreadId tid) {
   FV_UNROLL
   for (int n = 0; n < 2 * kScorePairs; ++n) {
     const float upstream = ds.pairs[n / 2][n % 2];
     if (is_zero(upstream)) continue;
-    const ScoreGradients gradients = gradients_at(record, row, visible, first, tid, n);
+    const ScoreGradients gradients = gradients_at(record, row, columns, tid, n);
     FV_UNROLL
     for (int i = 0; i < DIFFERENTIATED_READS; ++i) {
       thread PendingSum& pending = captured.reads[i];
@@ -76,6 +76,6 @@ struct CapturedGradients {};
   CapturedGradients {}
 
 FV_INLINE void add_captured(thread CapturedGradients&, const thread ScoreTile&, const thread ScoreRecord&, ScoreRow,
-                            Visibility, int, ThreadId) {}
+                            Columns, ThreadId) {}
 FV_INLINE void finish_captured(const thread CapturedGradients&, ThreadId) {}
 #endif

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "params.h"
-#include "tiles.h"
+#include "visibility.h"
 
 FV_INLINE ulong scramble(ulong x) {
   x += kSplitMixStep;
@@ -28,15 +28,18 @@ FV_INLINE float keep_factor(constant Dropout& d, uint counter, uint twist) {
   return (x ^ (x >> 15)) * kSecondFactor >= d.threshold ? d.keep_scale : 0.0f;
 }
 
-// What dropout multiplies P by, in the block that starts at column `first`: keep_scale or 0.
-FV_INLINE void dropout_factors(thread ScoreTile& factors, constant Dropout& d, DropoutStream stream, int first,
+// What dropout multiplies P by: keep_scale or 0.
+FV_INLINE void dropout_factors(thread ScoreTile& factors, constant Dropout& d, DropoutStream stream, Columns columns,
                                ThreadId tid) {
   const uint column_step = d.column_step;
-  const uint start = stream.start + uint(score_column(first, tid, 0)) * column_step;
+  const int first = column_at(columns, tid, 0);
+  const uint start = stream.start + uint(first) * column_step;
   FV_UNROLL
   for (int i = 0; i < kScorePairs; ++i) {
-    const uint counter = start + uint(8 * i) * column_step;
-    factors.pairs[i] =
-        float2(keep_factor(d, counter, stream.twist), keep_factor(d, counter + column_step, stream.twist));
+    // Between neighbouring columns, the distances are constants.
+    const int even = column_at(columns, tid, 2 * i), odd = column_at(columns, tid, 2 * i + 1);
+    const uint counter = start + uint(even - first) * column_step;
+    factors.pairs[i] = float2(keep_factor(d, counter, stream.twist),
+                              keep_factor(d, counter + uint(odd - even) * column_step, stream.twist));
   }
 }

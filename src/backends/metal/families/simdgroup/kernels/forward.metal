@@ -32,24 +32,30 @@ FV_INLINE void store_result(constant AttentionParams& p, device Element* out, de
     const device Stored* k [[buffer(8)]], const device Stored* v [[buffer(9)]],
     const device MaskElement* mask [[buffer(10)]], const device uchar* per_head [[buffer(11)]],
     const device int* seeds [[buffer(12)]],
-    FV_SOURCE_PARAMS FV_FUNCTION_PARAMS FV_MAP_PARAMS FV_PREFIX_PARAMS uint3 group [[threadgroup_position_in_grid]],
+    FV_SOURCE_PARAMS FV_FUNCTION_PARAMS FV_MAP_PARAMS FV_PREFIX_PARAMS FV_FAULT_PARAMS uint3 group
+    [[threadgroup_position_in_grid]],
     uint simd [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
   threadgroup Quad block[kBlockQuads];
   threadgroup float2 partial_scores[kPartialScorePairs];
 
   group.y += p.first_split;
-  const WorkTile tile = work_tile_at(p, sequences, group.x, kTileRows);
+  WorkTile tile = work_tile_at(p, sequences, group.x, kTileRows);
   if (tile.rows <= 0) return;
-  const Splits splits = splits_of(p, FV_MAP, group.x, tile, columns_of(p, tile, kTileRows), lane);
+  const KeyList list = list_of(p, FV_MAP, group.x, tile);
+  const Splits splits = splits_of(p, FV_MAP, group.x, tile, columns_of(p, list, tile, kTileRows), lane);
   if (group.y >= splits.count) return;
   const ThreadId tid = thread_id(simd, lane);
   const Row row = row_at(p, tile, tid.row);
   const Range keys = columns_in(splits, group.y, lane);
+  tile.sequence.poison = poison_of(p, list, tile, tid.row);
   QueryRow result;
   start_row(result, p, tile, q + offset_of(p.q, row),
             score_row(p, kQueryRows, tile, row, mask, per_head, seeds, FV_FUNCTIONS), keys, tid);
+#ifdef FAULT_FUNCTION
+  result.score_inputs.faults = function_faults;
+#endif
   attend(&result, p, source_of(p, tile, keys, FV_SOURCE_ARGUMENTS), keys,
-         blocks_of(p, FV_MAP, group.x, tile, kTileRows), block, partial_scores);
+         blocks_of(p, FV_MAP, group.x, tile, kTileRows), list, block, partial_scores);
 
   if (tid.row >= tile.rows) return;
   if (splits.count > 1) return store_partial(p, partials, group, result.o, result.softmax, tid);
@@ -71,7 +77,7 @@ FV_INLINE void store_result(constant AttentionParams& p, device Element* out, de
                                uint lane [[thread_index_in_simdgroup]]) {
   const WorkTile tile = work_tile_at(p, sequences, group.x, kTileRows);
   if (int(group.y) >= tile.rows) return;
-  const uint splits = splits_of(p, FV_MAP, group.x, tile, columns_of(p, tile, kTileRows), lane).count;
+  const uint splits = count_splits(p, FV_MAP, group.x, tile, lane);
   if (splits == 1) return;
   const Row row = row_at(p, tile, int(group.y));
   for (int quad = int(lane); 4 * quad < HEAD_DIM_V; quad += kLanes) {

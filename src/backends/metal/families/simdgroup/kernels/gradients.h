@@ -38,14 +38,15 @@ FV_INLINE void compute_s_and_dp(thread ScoreTile& s, thread ScoreTile& dp, const
   sum_head_slices(dp, partial_scores, tid);
 }
 
-// Turns dP into dS = P (dP - delta), for the block that starts at column `first`. With dropout, dP is dropped before
-// and P afterwards, as dV needs it. Where P is zero so is dS, even if dP is NaN.
+// Turns dP into dS = P (dP - delta). With dropout, dP is dropped before and P afterwards, as dV needs it. Where P is
+// zero so is dS, even if dP is NaN.
 FV_INLINE void softmax_backward(thread ScoreTile& ds, thread ScoreTile& probabilities, const thread ScoreTile& deltas,
-                                constant AttentionParams& p, ScoreRow row, int first, ThreadId tid) {
+                                constant AttentionParams& p, ScoreRow row, Columns columns, ThreadId tid) {
+  zero_unchosen(probabilities, columns, tid);
   const bool drops = has_dropout(p);
   ScoreTile kept;
   if (drops) {
-    dropout_factors(kept, p.dropout, row.dropout, first, tid);
+    dropout_factors(kept, p.dropout, row.dropout, columns, tid);
     multiply(ds, kept);
   }
   FV_UNROLL

@@ -109,13 +109,13 @@ FV_INLINE void store_block(Block to, const thread FetchedCodes<W, FORMAT>& from,
 }
 
 // As in paged_kv.h, a key in a page that is out of range reads as NaN, and its value as zero.
-FV_INLINE void fetch_keys(thread FetchedKeys& to, thread KvSource& source, constant AttentionParams& p, Range keys,
+FV_INLINE void fetch_keys(thread FetchedKeys& to, thread KvSource& source, constant AttentionParams& p, BlockKeys keys,
                           ThreadId tid) {
   look_up(source, p, keys, tid);
   fetch_codes(to, source.k, source.key, kNanBits, tid);
 }
 
-FV_INLINE void fetch_values(thread FetchedValues& to, thread KvSource& source, constant AttentionParams&, Range,
+FV_INLINE void fetch_values(thread FetchedValues& to, thread KvSource& source, constant AttentionParams&, BlockKeys,
                             ThreadId tid) {
   fetch_codes(to, source.v, source.value, 0u, tid);
 }

@@ -41,20 +41,20 @@ FV_INLINE void advance(thread Queries& queries, constant BackwardParams& b, int 
   queries.stats += rows;
 }
 
-// Fetches the block that starts at query `first`, puts its statistics in `block_stats`, and computes S^T and dP^T.
+// Fetches a block, puts its statistics in `block_stats`, and computes S^T and dP^T.
 FV_INLINE void load_queries_and_multiply(thread ScoreTile& s, thread ScoreTile& dp, thread FetchedBlocks& fetched,
                                          const thread ResidentTiles& resident, constant BackwardParams& b,
-                                         Queries queries, Visibility visible, int first, threadgroup Quad* block,
+                                         Queries queries, Columns columns, threadgroup Quad* block,
                                          threadgroup float2* partial_scores, threadgroup float4* block_stats,
                                          ThreadId tid) {
-  const int rows = visible.end - first;
+  const int rows = columns.visible.end - columns.first;
   fetch_block(fetched.qk, queries.q, b.attention.q, rows, tid);
   fetch_block(fetched.vo, queries.grad_out, b.grad_out, rows, tid);
   float4 row_stats = float4(0.0f);
   if (int(tid.index) < min(rows, BLOCK_ROWS)) row_stats = queries.stats[tid.index];
   group_barrier();
   if (tid.index < BLOCK_ROWS) block_stats[tid.index] = row_stats;
-  compute_s_and_dp(s, dp, resident, fetched, visible.row_tile_end - first, block, partial_scores, tid);
+  compute_s_and_dp(s, dp, resident, fetched, columns.multiplied, block, partial_scores, tid);
 }
 
 // Turns S^T into P^T, and gives each score its query's delta. Here the statistics vary along the columns.

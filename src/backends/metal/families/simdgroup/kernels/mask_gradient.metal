@@ -66,7 +66,7 @@ FV_INLINE void sum_keys(thread ScoreTile& sums, threadgroup float4* room, Thread
     const TileBlocks blocks = blocks_of(p, FV_MAP, index, tile, kTileRows, head % p.heads_per_kv);
     if (is_hidden(blocks, first, BLOCK_ROWS)) continue;
 
-    const Visibility visible = visibility_of(p, tile, range, tid);
+    const Columns columns = columns_at(visibility_of(p, tile, range, tid), first, tid);
     Row key = row_at(p, tile, tid.row);
     ResidentTiles resident;
     load_kv(resident, p, k, v, key, tid);
@@ -74,31 +74,31 @@ FV_INLINE void sum_keys(thread ScoreTile& sums, threadgroup float4* room, Thread
     ScoreTile s, ds;
     FetchedBlocks fetched;
     load_queries_and_multiply(s, ds, fetched, resident, b, queries_at(b, q, grad_out, stats, tile, head, first),
-                              visible, first, block, partial_scores, block_stats, tid);
-    if (tid.slice == 0 && visible.row_tile_end > first && in_key_range(tile, tid.row)) {
+                              columns, block, partial_scores, block_stats, tid);
+    if (tid.slice == 0 && columns.multiplied > 0 && in_key_range(tile, tid.row)) {
       const ScoreRow score_inputs = score_row(p, kKeyRows, tile, key, mask, per_head, seeds, FV_FUNCTIONS);
       ScoreRecord record;
       ScoreTile deltas;
-      modify_scores(s, record, p, score_inputs, visible, is_partial(blocks, first, BLOCK_ROWS), first, tid);
+      modify_scores(s, record, p, score_inputs, columns, is_partial(blocks, first, BLOCK_ROWS), tid);
       softmax_from_block_stats(s, deltas, block_stats, tid);
-      softmax_backward(ds, s, deltas, p, score_inputs, first, tid);
-      score_function_backward(ds, record, score_inputs, visible, first, tid);
+      softmax_backward(ds, s, deltas, p, score_inputs, columns, tid);
+      score_function_backward(ds, record, score_inputs, columns, tid);
       FV_UNROLL
       for (int i = 0; i < kScorePairs; ++i) sums.pairs[i] += ds.pairs[i];
     }
   }
 
 #ifdef SCORE_FUNCTION
-  if (m.grad_mask.row_stride == 0) sum_keys(sums, block_stats, tid);
+  if (b.grad_mask.row_stride == 0) sum_keys(sums, block_stats, tid);
 #endif
   float total = 0.0f;
   FV_UNROLL
   for (int i = 0; i < kScorePairs; ++i) total += sums.pairs[i][0] + sums.pairs[i][1];
   total = reduce_row_sum(total);
   const int key = int(key_tile) * kTileRows + tid.row;
-  if (tid.slice != 0 || key >= (m.grad_mask.row_stride == 0 ? 1 : p.whole.queries)) return;
-  grad_mask += offset_of(m.grad_mask, owned[0], key, owned[1]);
-  if (m.grad_mask.column_stride == 0) {
+  if (tid.slice != 0 || key >= (b.grad_mask.row_stride == 0 ? 1 : p.whole.queries)) return;
+  grad_mask += offset_of(b.grad_mask, owned[0], key, owned[1]);
+  if (b.grad_mask.column_stride == 0) {
     if (tid.pair == 0) store_entry(m, grad_mask, total);
     return;
   }
@@ -106,6 +106,6 @@ FV_INLINE void sum_keys(thread ScoreTile& sums, threadgroup float4* room, Thread
   for (int n = 0; n < 2 * kScorePairs; ++n) {
     const int query = score_column(int(owned[2]) * BLOCK_ROWS, tid, n);
     if (query < p.whole.key_end)
-      store_entry(m, grad_mask + query * m.grad_mask.column_stride, sums.pairs[n / 2][n % 2]);
+      store_entry(m, grad_mask + query * b.grad_mask.column_stride, sums.pairs[n / 2][n % 2]);
   }
 }

@@ -56,7 +56,7 @@ FV_INLINE SlotOffset key_slot(KvSource source, int i, ThreadId tid) {
 }
 
 // A key in a page that is out of range reads as NaN, and so spoils just the rows that see it.
-FV_INLINE void fetch_keys(thread FetchedKeys& to, thread KvSource& source, constant AttentionParams& p, Range keys,
+FV_INLINE void fetch_keys(thread FetchedKeys& to, thread KvSource& source, constant AttentionParams& p, BlockKeys keys,
                           ThreadId tid) {
   look_up(source, p, keys, tid);
   FV_UNROLL
@@ -81,8 +81,8 @@ FV_INLINE void clear_bad_keys(thread FetchedKeys& keys, KvSource source, ThreadI
 // In the order kByColumn, a quad is one column of four keys.
 FV_CONSTANT uint kColumnQuads = BLOCK_ROWS / 4;
 
-FV_INLINE void fetch_values(thread FetchedValues& to, thread KvSource& source, constant AttentionParams& p, Range keys,
-                            ThreadId tid) {
+FV_INLINE void fetch_values(thread FetchedValues& to, thread KvSource& source, constant AttentionParams& p,
+                            BlockKeys keys, ThreadId tid) {
   FV_UNROLL
   for (int i = 0; i < ValueWidth::kRowFetches; ++i) {
     const uint n = i * kThreads + tid.index;

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "faults.h"
+#include "key_lists.h"
 #include "tiles.h"
-#include "work_tile.h"
 
 #define FV_SOURCE_PARAMS \
   const device int *table, const device uchar *key_scales, const device uchar *value_scales, device Fault *fault,
@@ -48,12 +48,12 @@ struct KvSource {
 };
 
 // A bad scale reads as NaN.
-FV_INLINE float scale_of(constant Paging& paging, int argument, const device uchar* scales, uint head,
+FV_INLINE float scale_of(constant AttentionParams& p, int argument, const device uchar* scales, uint head,
                          device Fault* fault) {
-  constant CacheForm& cache = argument == kKScale ? paging.k : paging.v;
+  constant CacheForm& cache = argument == kKScale ? p.paging.k : p.paging.v;
   if (FP8_MANTISSA == 0 || !present(cache.scales)) return cache.scale;
   const float scale = load_per_head(scales, cache.scales, 0, head);
-  return check_scale(fault, paging.fault_tag, argument, head, scale) ? scale : as_type<float>(kNanBits);
+  return check_scale(fault, p.fault_tag, argument, head, scale) ? scale : as_type<float>(kNanBits);
 }
 
 FV_INLINE KvSource source_of(constant AttentionParams& p, WorkTile tile, Range, const device Stored* k,
@@ -66,8 +66,8 @@ FV_INLINE KvSource source_of(constant AttentionParams& p, WorkTile tile, Range, 
                   offset_of(p.v, 0, 0, head),
                   table,
                   fault,
-                  scale_of(p.paging, kKScale, key_scales, head, fault),
-                  scale_of(p.paging, kVScale, value_scales, head, fault),
+                  scale_of(p, kKScale, key_scales, head, fault),
+                  scale_of(p, kVScale, value_scales, head, fault),
                   tile.sequence.batch,
                   kNoKey,
                   kNoKey};
@@ -79,19 +79,21 @@ FV_INLINE SlotOffset slot_offset(constant Array& a, long head, int page, uint sl
   return page < 0 ? SlotOffset(page) : head + page * a.batch_stride + int(slot) * Offset(a.row_stride);
 }
 
-// Finds where each key of a block lies. The first lane in each page reads the block table for the others.
-FV_INLINE void look_up(thread KvSource& source, constant AttentionParams& p, Range keys, ThreadId tid) {
+// Finds where each key of a block lies. Among neighbours, the first lane in each page reads the block table for the
+// others.
+FV_INLINE void look_up(thread KvSource& source, constant AttentionParams& p, BlockKeys keys, ThreadId tid) {
   constant Paging& paging = p.paging;
-  const uint key = uint(keys.first) + tid.lane, column = key / paging.page_size, slot = key - column * paging.page_size;
-  const uint leader = tid.lane - min(slot, tid.lane);
-  const bool exists = int(tid.lane) < min(keys.end - keys.first, BLOCK_ROWS);
+  const uint key = kChoosesKeys ? uint(max(keys.own.key, 0)) : uint(keys.first) + tid.lane;
+  const uint column = key / paging.page_size, slot = key - column * paging.page_size;
+  const uint leader = kChoosesKeys ? tid.lane : tid.lane - min(slot, tid.lane);
+  const bool exists = kChoosesKeys ? keys.own.key >= 0 : int(tid.lane) < min(keys.end - keys.first, BLOCK_ROWS);
   int found = kNoKey;
   if (exists && tid.lane == leader) {
     const long page = load_index(source.table, paging.table, source.batch, column);
     found = page >= 0 && page < paging.pages ? int(page) : kBadPage;
-    if (found == kBadPage) report_fault(source.fault, paging.fault_tag, kBlockTable, uint(source.batch), page);
+    if (found == kBadPage) report_fault(source.fault, p.fault_tag, kBlockTable, uint(source.batch), page);
   }
-  found = simd_shuffle(found, ushort(leader));
+  if (!kChoosesKeys) found = simd_shuffle(found, ushort(leader));
   if (!exists) found = kNoKey;
   source.key = slot_offset<KEY_ORDER>(p.k, source.key_head, found, slot);
   source.value = slot_offset<VALUE_ORDER>(p.v, source.value_head, found, slot);

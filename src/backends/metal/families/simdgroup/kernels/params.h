@@ -62,7 +62,6 @@ struct Paging {
   CacheForm k, v;
   int32_t pages;
   uint32_t page_size;
-  uint32_t fault_tag;
 };
 
 // Split-KV; see splits.h.
@@ -91,6 +90,17 @@ struct BlockMap {
   uint32_t first_tile;          // of those that it holds
 };
 
+// The layout of the key lists, which key_lists.h describes. They go by batch row, then by head, and then by tile.
+struct KeyLists {
+  uint32_t block;       // keys in an entry
+  uint32_t pitch;       // words from one list to the next
+  uint32_t heads;       // the KV heads, or 1 if they all choose alike
+  uint32_t per_head;    // lists
+  uint32_t tiles_each;  // neighbouring tiles that share a list, since they have heads of the same query
+};
+
+enum : int32_t { kListWordBytes = 8, kSlotsPerEntry = 2, kMostListThreads = 512 };
+
 // If `transposed`, as for dK and dV, a work tile's rows are keys and its columns are queries. The two then change
 // places in the sequences, the window, the mask's strides and dropout's steps, so that one body of code serves both.
 // The arrays q, k and v stay as they are.
@@ -117,6 +127,17 @@ struct AttentionParams {
   Paging paging;
   PrefixStarts prefixes;
   BlockMap map;
+  KeyLists lists;
+  uint32_t fault_tag;
+};
+
+struct ListParams {
+  AttentionParams attention;
+  Array indices;
+  uint32_t count;  // entries that each query has
+  uint32_t tile_rows, threads;
+  int32_t own_lengths;  // whether an entry must lie within its own sequence's keys, or only within the tensor's
+  uint32_t first_list;  // of this launch
 };
 
 struct MapParams {
@@ -127,8 +148,7 @@ struct MapParams {
   // A block is visited a line at a time, with the lanes along the line, where the mask tensor's entries lie closest.
   int32_t lines_are_columns;
   int32_t lines_are_equal;  // so the first stands for all
-  uint32_t fault_tag;
-  uint32_t first_word;  // of this launch
+  uint32_t first_word;      // of this launch
 };
 
 struct BackwardParams {
@@ -136,6 +156,9 @@ struct BackwardParams {
   Array grad_out, grad_q, grad_k, grad_v;
   Array stats;               // see row_stats.h; the rows lie side by side
   int32_t recomputes_stats;  // see BackwardPlan
+  Array grad_mask;           // transposed
+  Array key_sums;            // see listed_key_gradients.h
+  uint32_t first_key_tile;   // likewise; of this launch
 };
 
 // Sizes for a broadcast gradient. Each axis counts either in `owned`, if the gradient has entries along it, or in
@@ -146,7 +169,6 @@ struct Axes {
 
 struct MaskParams {
   BackwardParams backward;    // transposed
-  Array grad_mask;            // transposed
   Axes owned, summed;         // their rows are blocks of queries
   uint32_t summed_key_tiles;  // all of them if the gradient is broadcast along the keys, and otherwise 1
   uint32_t first_owner, first_step, end_step;  // of this launch

@@ -13,6 +13,14 @@
 #include "dropout.h"
 #include "visibility.h"
 
+// With chosen keys there is no block map, so the forward itself reports the functions' faults.
+#ifdef FAULT_FUNCTION
+#include "faults.h"
+#define FV_FAULT_PARAMS device Fault *function_faults,
+#else
+#define FV_FAULT_PARAMS
+#endif
+
 typedef TypeOf<MASK_DTYPE>::Type MaskElement;
 
 FV_INLINE bool has_dropout(constant AttentionParams& p) {
@@ -33,6 +41,9 @@ struct ScoreRow {
   float per_head;
   DropoutStream dropout;
   Functions functions;
+#ifdef FAULT_FUNCTION
+  device Fault* faults;
+#endif
 };
 
 FV_INLINE ScoreRow score_row(constant AttentionParams& p, RowKind kind, WorkTile tile, Row row,
@@ -54,29 +65,29 @@ FV_INLINE ScoreIndex score_index(ScoreRow row, int column) {
   return ScoreIndex{row.batch, row.head, row.index, column};
 }
 
-// The mask tensor's entries. Columns from `end` on may lie past the tensor, and are left for mask_partial_block. 64-bit
-// multiplications are slow, so one serves the whole block.
-FV_INLINE void read_mask_tensor(thread ScoreTile& entries, ScoreRow row, long stride, int first, int end,
-                                ThreadId tid) {
+// The mask tensor's entries. Columns past the threadgroup's may lie past the tensor, and are left for
+// mask_partial_block. 64-bit multiplications are slow, so one serves a whole block of neighbours.
+FV_INLINE void read_mask_tensor(thread ScoreTile& entries, ScoreRow row, long stride, Columns columns, ThreadId tid) {
   if (CONTIGUOUS_MASK) stride = 1;
   const long to_next_pair = 7 * stride;
-  long at = score_column(first, tid, 0) * stride;
+  long at = column_at(columns, tid, 0) * stride;
   FV_UNROLL
   for (int n = 0; n < 2 * kScorePairs; ++n) {
-    entries.pairs[n / 2][n % 2] =
-        MASK_DTYPE == kAbsent ? 0.0f : float(row.mask[score_column(first, tid, n) < end ? at : 0]);
+    const int column = column_at(columns, tid, n);
+    const long entry = kChoosesKeys ? column * stride : column < columns.visible.end ? at : 0;
+    entries.pairs[n / 2][n % 2] = MASK_DTYPE == kAbsent ? 0.0f : float(row.mask[entry]);
     at += n % 2 == 0 ? stride : to_next_pair;
   }
 }
 
 // The presets take a floating mask's `entries` as the bias. A boolean mask hides scores after them.
 FV_INLINE void apply_presets_and_mask(thread ScoreTile& s, thread ScoreTile& slopes, const thread ScoreTile& entries,
-                                      constant AttentionParams& p, ScoreRow row, int first, ThreadId tid) {
+                                      constant AttentionParams& p, ScoreRow row, Columns columns, ThreadId tid) {
   FV_UNROLL
   for (int n = 0; n < 2 * kScorePairs; ++n) {
     const float product = s.pairs[n / 2][n % 2], entry = entries.pairs[n / 2][n % 2];
 #ifdef PRESET_FUNCTION
-    const ScoreIndex at = score_index(row, score_column(first, tid, n));
+    const ScoreIndex at = score_index(row, column_at(columns, tid, n));
     const PresetResults results = preset_function(PresetArguments{p.preset_numbers}, product,
                                                   float(at.key - (at.query + row.q_offset)), row.per_head, entry);
     const float score = results.at[kPresetScore];
@@ -90,26 +101,40 @@ FV_INLINE void apply_presets_and_mask(thread ScoreTile& s, thread ScoreTile& slo
 }
 
 // Where a function is evaluated for a lane's score n. Padding repeats the last column, as it does the last row.
-FV_INLINE ScoreIndex function_index(ScoreRow row, Visibility visible, int first, ThreadId tid, int n) {
-  return score_index(row, min(score_column(first, tid, n), visible.end - 1));
+FV_INLINE ScoreIndex function_index(ScoreRow row, Columns columns, ThreadId tid, int n) {
+  const int column = column_at(columns, tid, n);
+  return score_index(row, kChoosesKeys ? column : min(column, columns.visible.end - 1));
 }
 
-FV_INLINE void apply_mask_function(thread ScoreTile& s, ScoreRow row, Visibility visible, int first, ThreadId tid) {
+// Among the scores that neither their position nor the mask tensor hides.
+FV_INLINE void report_faults(const thread ScoreTile& s, constant AttentionParams& p, ScoreRow row, Columns columns,
+                             ThreadId tid) {
+#ifdef FAULT_FUNCTION
   FV_UNROLL
   for (int n = 0; n < 2 * kScorePairs; ++n) {
-    const bool shown = mask_function(row.functions, function_index(row, visible, first, tid, n));
+    const ScoreIndex at = function_index(row, columns, tid, n);
+    if (!is_minus_infinity(s.pairs[n / 2][n % 2]) && fault_function(row.functions, at))
+      report_function_fault(row.faults, p.fault_tag, at.query, at.key);
+  }
+#endif
+}
+
+FV_INLINE void apply_mask_function(thread ScoreTile& s, ScoreRow row, Columns columns, ThreadId tid) {
+  FV_UNROLL
+  for (int n = 0; n < 2 * kScorePairs; ++n) {
+    const bool shown = mask_function(row.functions, function_index(row, columns, tid, n));
     s.pairs[n / 2][n % 2] = mask_if(!shown, s.pairs[n / 2][n % 2]);
   }
 }
 
 // A hidden key stays hidden.
-FV_INLINE void apply_score_function(thread ScoreTile& s, ScoreRow row, Visibility visible, int first, ThreadId tid) {
+FV_INLINE void apply_score_function(thread ScoreTile& s, ScoreRow row, Columns columns, ThreadId tid) {
 #ifdef SCORE_FUNCTION
   FV_UNROLL
   for (int n = 0; n < 2 * kScorePairs; ++n) {
     const float score = s.pairs[n / 2][n % 2];
-    s.pairs[n / 2][n % 2] = mask_if(is_minus_infinity(score),
-                                    score_function(row.functions, score, function_index(row, visible, first, tid, n)));
+    s.pairs[n / 2][n % 2] =
+        mask_if(is_minus_infinity(score), score_function(row.functions, score, function_index(row, columns, tid, n)));
   }
 #endif
 }
@@ -120,48 +145,46 @@ struct ScoreRecord {
   ScoreTile old_scores;     // as the score function took them
 };
 
-// Turns Q K^T into scores, for the block that starts at column `first`. Only a `partial` one needs the masks.
+// Turns Q K^T into scores. Only a `partial` block needs the masks.
 FV_INLINE void modify_scores(thread ScoreTile& s, thread ScoreRecord& record, constant AttentionParams& p, ScoreRow row,
-                             Visibility visible, bool partial, int first, ThreadId tid) {
+                             Columns columns, bool partial, ThreadId tid) {
   ScoreTile entries;
   fill(entries, MASK_DTYPE == kBoolean ? 1.0f : 0.0f);
   if (partial || (MASK_DTYPE != kBoolean && kHasMaskFunction))
-    read_mask_tensor(entries, row, p.mask.column_stride, first, visible.end, tid);
-  apply_presets_and_mask(s, record.preset_slopes, entries, p, row, first, tid);
-  mask_partial_block(s, visible, first, tid);
-  if (partial) apply_mask_function(s, row, visible, first, tid);
+    read_mask_tensor(entries, row, p.mask.column_stride, columns, tid);
+  apply_presets_and_mask(s, record.preset_slopes, entries, p, row, columns, tid);
+  mask_partial_block(s, columns, tid);
+  report_faults(s, p, row, columns, tid);
+  if (partial) apply_mask_function(s, row, columns, tid);
   record.old_scores = s;
-  apply_score_function(s, row, visible, first, tid);
+  apply_score_function(s, row, columns, tid);
 }
 
 #ifdef SCORE_GRADIENTS
-FV_INLINE ScoreGradients gradients_at(const thread ScoreRecord& record, ScoreRow row, Visibility visible, int first,
-                                      ThreadId tid, int n) {
-  return score_gradients(row.functions, record.old_scores.pairs[n / 2][n % 2],
-                         function_index(row, visible, first, tid, n));
+FV_INLINE ScoreGradients gradients_at(const thread ScoreRecord& record, ScoreRow row, Columns columns, ThreadId tid,
+                                      int n) {
+  return score_gradients(row.functions, record.old_scores.pairs[n / 2][n % 2], function_index(row, columns, tid, n));
 }
 #endif
 
 // From the gradients of the score function's results to those of its inputs, which are also the bias's. Where a weight
 // is zero, the derivative may be NaN.
 FV_INLINE void score_function_backward(thread ScoreTile& ds, const thread ScoreRecord& record, ScoreRow row,
-                                       Visibility visible, int first, ThreadId tid) {
+                                       Columns columns, ThreadId tid) {
 #ifdef SCORE_GRADIENTS
   FV_UNROLL
   for (int n = 0; n < 2 * kScorePairs; ++n) {
     const float upstream = ds.pairs[n / 2][n % 2];
-    const float derivative = gradients_at(record, row, visible, first, tid, n).by_score;
+    const float derivative = gradients_at(record, row, columns, tid, n).by_score;
     ds.pairs[n / 2][n % 2] = is_zero(upstream) ? 0.0f : upstream * derivative;
   }
 #endif
 }
 
-// From the scores' gradients to those of the scaled products. The scale itself is applied once, in the epilogue.
-FV_INLINE void modify_scores_backward(thread ScoreTile& ds, const thread ScoreRecord& record,
-                                      constant AttentionParams& p, ScoreRow row, Visibility visible, int first,
-                                      ThreadId tid) {
-  score_function_backward(ds, record, row, visible, first, tid);
+// From there to the gradients of the scaled products. The scale itself is applied once, in the epilogue.
+FV_INLINE void presets_backward(thread ScoreTile& ds, const thread ScoreRecord& record, Columns columns, ThreadId tid) {
 #ifdef PRESET_FUNCTION
   multiply(ds, record.preset_slopes);
+  zero_unchosen(ds, columns, tid);
 #endif
 }

@@ -50,7 +50,7 @@ FV_INLINE Part part_of(constant AttentionParams& p, WorkTile tile, uint place) {
               score_row(p, kQueryRows, own, row, mask, per_head, seeds, FV_FUNCTIONS), part.keys, tid);
   }
   attend(rows, p, source_of(p, tile, part.keys, FV_SOURCE_ARGUMENTS), part.keys,
-         blocks_of(p, FV_MAP, group.x, tile, kTileRows), block, partial_scores);
+         blocks_of(p, FV_MAP, group.x, tile, kTileRows), KeyList{}, block, partial_scores);
 
   const device PrefixTile& shared = listed<PrefixTile>(lists, p.prefixes.tiles, int(group.x % p.tiles_per_head));
   FV_UNROLL

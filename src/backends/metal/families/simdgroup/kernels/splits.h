@@ -28,6 +28,12 @@ FV_INLINE Splits splits_of(constant AttentionParams& p, const device uint2* map,
   return Splits{columns, rows, divide_up(blocks, each), each};
 }
 
+// For a tile of queries.
+FV_INLINE uint count_splits(constant AttentionParams& p, const device uint2* map, uint index, WorkTile tile,
+                            uint lane) {
+  return splits_of(p, map, index, tile, columns_of(p, list_of(p, map, index, tile), tile, kTileRows), lane).count;
+}
+
 // The columns of one split. Every lane of the SIMD group must come here.
 FV_INLINE Range columns_in(Splits splits, uint split, uint lane) {
   if (splits.count == 1) return splits.columns;

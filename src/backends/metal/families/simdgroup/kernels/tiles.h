@@ -152,8 +152,9 @@ FV_INLINE ElementQuad fetch(const device Element* block, constant Array& a, uint
   return load_quad(block + int(row) * BlockOffset(a.row_stride), a.column_stride, int(4 * quad), dim);
 }
 
-template <typename W>
-FV_INLINE void fetch_block(thread FetchedPairs<W>& to, const device Element* block, constant Array& a, int rows,
+// `rows` is what `fetch` takes: their number, or in dense_kv.h a block's keys.
+template <typename W, typename Rows>
+FV_INLINE void fetch_block(thread FetchedPairs<W>& to, const device Element* block, constant Array& a, Rows rows,
                            ThreadId tid) {
   FV_UNROLL
   for (int i = 0; i < W::kPairFetches; ++i) {
@@ -163,8 +164,8 @@ FV_INLINE void fetch_block(thread FetchedPairs<W>& to, const device Element* blo
   }
 }
 
-template <typename W>
-FV_INLINE void fetch_block(thread FetchedRows<W>& to, const device Element* block, constant Array& a, int rows,
+template <typename W, typename Rows>
+FV_INLINE void fetch_block(thread FetchedRows<W>& to, const device Element* block, constant Array& a, Rows rows,
                            ThreadId tid) {
   FV_UNROLL
   for (int i = 0; i < W::kRowFetches; ++i) {

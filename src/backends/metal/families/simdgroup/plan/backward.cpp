@@ -67,17 +67,54 @@ void add_options(runtime::Defines& defines, const AttentionProblem& problem) {
   defines.add("DROPOUT", has_options ? abi::kAtRunTime : 0).add("CONTIGUOUS_MASK", 0);
 }
 
+Work key_work(const AttentionProblem& problem, Shape shape) {
+  const int quads = shape.quads(problem.dim) + shape.quads(problem.dim_v);
+  return {.operand = problem.dtype,
+          .passes = problem.heads / problem.kv_heads,
+          .product_quads = 2 * quads,
+          .partial_quads = quads,
+          .score_cost = function_cost(problem, shape)};
+}
+
 Schedule schedule_keys(const AttentionProblem& problem, Shape shape) {
   AttentionProblem transposed = problem;
   std::swap(transposed.seq_q, transposed.seq_k);
   transposed.heads = problem.kv_heads;
-  const int quads = shape.quads(problem.dim) + shape.quads(problem.dim_v);
-  return schedule_tiles(transposed, shape,
-                        {.operand = problem.dtype,
-                         .passes = problem.heads / problem.kv_heads,
-                         .product_quads = 2 * quads,
-                         .partial_quads = quads,
-                         .score_cost = function_cost(problem, shape)});
+  transposed.chosen.reset();
+  Schedule schedule = schedule_tiles(transposed, shape, key_work(problem, shape));
+  if (problem.chosen) schedule.most_keys = 0;
+  return schedule;
+}
+
+ListedSchedule schedule_listed(const BackwardProblem& problem, Shape shape, bool sums_mask) {
+  AttentionProblem by_kv_head = problem;
+  by_kv_head.heads = problem.kv_heads;
+  Work work = key_work(problem, shape);
+  if (sums_mask) work.score_cost += kAtomicCost;
+  ListedSchedule listed = {.query_shape = {shape.block_rows / 8, shape.slices, shape.rows()}};
+  listed.query_blocks = schedule_tiles(by_kv_head, listed.query_shape, work);
+  listed.heads = count_batch_heads(by_kv_head, 1);
+  listed.key_tiles = ceil_div(listed.query_blocks.most_keys, shape.rows());
+
+  // Each key is read, and its sums are read and written.
+  const double key_bytes = 4.0 * work.partial_quads * (size_of(problem.dtype) + 2 * sizeof(float));
+  listed.tile_cost = kStartCost + shape.rows() * (listed.query_blocks.key_products + key_bytes * host::kByteCost);
+  const int64_t most = launch_share(host::launch_budget(), listed.tile_cost);
+  listed.key_tiles_per_launch = std::clamp<int64_t>(listed.key_tiles, 1, most);
+  listed.heads_per_launch = std::min(most / listed.key_tiles_per_launch, listed.heads);
+
+  // Where threadgroups would add to the same entries of the mask's gradient, they take turns.
+  const Strided& gradient = problem.grad_mask;
+  if (!sums_mask || !problem.deterministic) return listed;
+  if (gradient.column_stride == 0 && problem.seq_k > 1) {
+    throw std::invalid_argument(
+        "attention_backward: on Metal, with indices and score_mod, the gradient of a mask that is the same for all "
+        "keys "
+        "is added in no fixed order, so it cannot be deterministic; expand the mask, or pass deterministic=False");
+  }
+  if ((gradient.batch_stride == 0 && problem.batch > 1) || (gradient.head_stride == 0 && problem.kv_heads > 1))
+    listed.heads_per_launch = 1;
+  return listed;
 }
 
 MaskSchedule schedule_mask(const BackwardProblem& problem, Shape shape, const Schedule& keys) {
@@ -142,14 +179,19 @@ BackwardPlan plan_backward(const BackwardProblem& problem, const runtime::Limits
                                  .score_cost = function_cost(problem, shape)});
   if (problem.seq_k > 0) plan.keys = schedule_keys(problem, shape);
   const bool has_score_function = problem.variant != nullptr && problem.variant->score;
-  if (problem.grad_mask.column_stride != 0 || (problem.grad_mask && has_score_function))
+  plan.tiles_sum_mask = problem.grad_mask.column_stride != 0 || (problem.grad_mask && has_score_function);
+  if (problem.chosen) {
+    plan.listed = schedule_listed(problem, shape, plan.tiles_sum_mask);
+  } else if (plan.tiles_sum_mask) {
     plan.mask = schedule_mask(problem, shape, plan.keys);
+  }
   return plan;
 }
 
 std::string describe(const BackwardProblem& problem, const BackwardPlan& plan, const Launches& queries,
                      const Launches& keys) {
   std::string text = describe(problem.dtype, plan.shape);
+  if (problem.chosen) text.append(", chosen keys");
   append_count(text, plan.shape.slices, "head slices");
   append_count(text, queries.most_splits, "splits of the keys");
   append_count(text, keys.most_splits, "splits of the queries");

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/metal/families/simdgroup/plan/forward.h"
+#include "base/numbers.h"
 
 namespace foveal::metal::simdgroup {
 
@@ -9,10 +10,24 @@ namespace foveal::metal::simdgroup {
 struct MaskSchedule {
   Schedule keys;  ///< Its tiles
   abi::Axes owned{}, summed{};
-  int64_t owners = 0;  ///< There are none unless the gradient varies along the keys, or there is a score function.
+  int64_t owners = 0;            ///< None unless BackwardPlan::tiles_sum_mask
   int64_t summed_key_tiles = 1;  ///< See MaskParams.
   int64_t steps = 0, steps_per_launch = 0;
   double owner_cost = 0;  ///< In one launch
+};
+
+/// The launches of kernels/listed_key_gradients.h. Each has one block of queries, of some batch rows and KV heads, and
+/// some of the tiles of keys that their lists may have.
+struct ListedSchedule {
+  Shape query_shape;  ///< Its rows are a block's queries.
+  Schedule query_blocks;
+  int64_t heads = 0, heads_per_launch = 1;  ///< KV heads, of all batch rows
+  int64_t key_tiles = 0, key_tiles_per_launch = 1;
+  double tile_cost = 0;
+
+  int64_t launches() const {
+    return query_blocks.tiles_per_head * ceil_div(heads, heads_per_launch) * ceil_div(key_tiles, key_tiles_per_launch);
+  }
 };
 
 /// All its kernels have one shape, so that they compute the same scores to the last bit.
@@ -23,8 +38,10 @@ struct BackwardPlan : Footprint {
   /// factor in P, so the dQ kernel then runs the online softmax again, and the later kernels use its row max and sum.
   bool recomputes_stats = false;
   bool copies_grad_out = false;
-  Schedule queries, keys;  ///< The second has no tiles if there are no keys.
-  MaskSchedule mask;
+  Schedule queries, keys;       ///< The second has no tiles if there are no keys.
+  bool tiles_sum_mask = false;  ///< Whether there is a mask's gradient that needs the scores
+  MaskSchedule mask;            ///< Never with chosen keys
+  ListedSchedule listed;        ///< Only with them. Nothing then streams past the tiles of `keys`.
 };
 
 /// `forward_tiles` is FOVEAL_TILES, which does not bind the backward. Throws as plan_forward does.

@@ -49,7 +49,7 @@ const variant::Variant& mapped_functions(const AttentionProblem& problem) {
 }
 
 bool needs_mapping(const AttentionProblem& problem, const abi::AttentionParams& params) {
-  return has_block_map(problem) || (mapped_functions(problem).fault && params.transposed == 0);
+  return has_block_map(problem) || (!problem.chosen && mapped_functions(problem).fault && params.transposed == 0);
 }
 
 MapPlan plan_map(const variant::Variant& variant, const abi::AttentionParams& params, Shape shape,

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "backends/metal/common/binding.h"
+#include "backends/metal/common/functions.h"
 #include "base/numbers.h"
 #include "base/text.h"
 #include "problem/layout.h"
@@ -60,6 +61,10 @@ Shape forced_shape(const AttentionProblem& problem, Tiles tiles, const runtime::
     throw std::invalid_argument(
         concat("FOVEAL_TILES has ", tiles.keys, " keys, but for a paged cache Metal takes up to ", int{abi::kLanes}));
   }
+  if (problem.chosen && std::max(tiles.queries, tiles.keys) > abi::kLanes) {
+    throw std::invalid_argument(concat("FOVEAL_TILES is ", tiles.queries, 'x', tiles.keys,
+                                       ", but with indices Metal takes up to ", int{abi::kLanes}, " of each"));
+  }
   if (tiles.queries % 8 == 0 && tiles.keys % 8 == 0 && fits(shape, footprint_of(problem, shape), limits)) return shape;
   throw std::invalid_argument(concat("FOVEAL_TILES is ", tiles.queries, 'x', tiles.keys,
                                      ", but Metal needs multiples of 8 that fit its registers, ", limits.max_threads,
@@ -82,7 +87,8 @@ bool loads_by_row(const Strided& cache, const CacheForm& form, int64_t page, int
 
 abi::LoadOrder value_order(const AttentionProblem& problem, const Paging& paging) {
   if (loads_by_row(problem.v, paging.v, paging.page, problem.dim_v)) return abi::kByRow;
-  const bool by_column = has_pieces_of_columns(problem.v, paging.v, paging.page, 4) &&
+  // Four chosen keys need not be neighbours.
+  const bool by_column = !problem.chosen && has_pieces_of_columns(problem.v, paging.v, paging.page, 4) &&
                          has_compact_pages(problem.v, paging.v, paging.page, problem.dim_v);
   return by_column ? abi::kByColumn : abi::kByElement;
 }
@@ -110,6 +116,7 @@ runtime::Defines make_defines(const AttentionProblem& problem, Shape shape) {
       .add("CONTIGUOUS_MASK", problem.mask.column_stride == 1)
       .add("VALUES_ARE_KEYS", values_are_keys(problem))
       .add("PAGED", problem.paging.has_value());
+  if (problem.chosen) add_fault_define(defines, problem.variant);
   if (problem.paging) add_page_defines(problem, *problem.paging, defines);
   return defines;
 }
@@ -175,6 +182,7 @@ std::string describe(const AttentionProblem& problem, const ForwardPlan& plan, c
         .append(" keys, ")
         .append(name_of(problem.value_format()))
         .append(" values");
+  if (problem.chosen) text.append(", chosen keys");
   if (values_are_keys(problem)) text.append(", values from the keys");
   append_count(text, plan.shape.slices, "head slices");
   append_count(text, launches.most_splits, "splits");

@@ -9,8 +9,6 @@
 namespace foveal::metal::simdgroup {
 namespace {
 
-/// The cost of starting a threadgroup, even one that finds nothing to do.
-constexpr double kStartCost = 1 << 15;
 constexpr int64_t kSpanScratch = int64_t{1} << 26;
 
 /// The cost of one key for one tile. Tiles that share their keys with few others, as in decode, are bound by memory.

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "backends/metal/common/functions.h"
+#include "backends/metal/families/simdgroup/plan/key_lists.h"
 #include "base/numbers.h"
 #include "base/text.h"
 #include "problem/tiling.h"
@@ -41,7 +42,8 @@ int64_t shortest_split(const AttentionProblem& problem, Shape shape, const Work&
 
 /// The splits of each tile that fill the GPU.
 int64_t aim_splits(const AttentionProblem& problem, Shape shape, const Work& work, int64_t tiles) {
-  const int64_t keys = typical_keys(problem);
+  const auto& chosen = problem.chosen;
+  const int64_t keys = std::min(typical_keys(problem), chosen ? chosen->count * chosen->block : kMaxLength);
   return std::min({kBusyGroups / tiles, keys * work.passes / shortest_split(problem, shape, work),
                    ceil_div(keys, shape.block_rows)});
 }
@@ -103,6 +105,7 @@ runtime::Defines tile_defines(const AttentionProblem& problem, Shape shape, DTyp
       .add("ALIGNED_ROWS", aligned)
       .add("MASK_DTYPE", problem.mask ? static_cast<int>(problem.mask.dtype) : abi::kAbsent);
   if (has_block_map(problem)) defines.add("BLOCK_MAP", 1);
+  if (problem.chosen) defines.add("CHOSEN_KEYS", 1);
   if (problem.presets) defines.add("PRESET_FUNCTION", problem.presets.function->source);
   add_score_defines(defines, problem.variant);
   return defines;
@@ -110,14 +113,14 @@ runtime::Defines tile_defines(const AttentionProblem& problem, Shape shape, DTyp
 
 int64_t function_cost(const AttentionProblem& problem, Shape shape) {
   if (problem.variant == nullptr) return 0;
-  constexpr int64_t kAtomicCost = 1 << 10;
   const variant::Variant& variant = *problem.variant;
-  return shape.slices * (cost_of(variant.mask) + cost_of(variant.score) + cost_of(variant.score_gradients)) +
+  const int64_t fault = problem.chosen ? cost_of(variant.fault) : 0;
+  return shape.slices * (cost_of(variant.mask) + cost_of(variant.score) + cost_of(variant.score_gradients) + fault) +
          kAtomicCost * std::ssize(variant.differentiated);
 }
 
 bool has_block_map(const AttentionProblem& problem) {
-  return problem.mask || (problem.variant != nullptr && problem.variant->mask);
+  return !problem.chosen && (problem.mask || (problem.variant != nullptr && problem.variant->mask));
 }
 
 int64_t packed_heads(const AttentionProblem& problem) {
@@ -125,7 +128,7 @@ int64_t packed_heads(const AttentionProblem& problem) {
   // queries would not fill it.
   const bool own_masks = problem.mask.head_stride != 0 ||
                          (problem.variant != nullptr && (problem.variant->mask.inputs() & variant::kOnHead) != 0);
-  if (own_masks && typical_rows(problem, 1) >= int64_t{8} * kMostRowTiles) return 1;
+  if (own_masks && has_block_map(problem) && typical_rows(problem, 1) >= int64_t{8} * kMostRowTiles) return 1;
   const int64_t heads_per_kv = problem.heads / problem.kv_heads;
   return problem.seq_q * heads_per_kv <= kUnbounded ? heads_per_kv : 1;
 }
@@ -147,6 +150,7 @@ Schedule schedule_tiles(const AttentionProblem& problem, Shape shape, const Work
   schedule.tiles = lists * schedule.tiles_per_head;
   // A paged tile may start up to a quad of keys early.
   schedule.most_keys = std::min(problem.seq_k, problem.window_left + problem.window_right + shape.rows() + 4);
+  if (problem.chosen) schedule.most_keys = most_listed_keys(problem, work.pack, shape.rows());
   schedule.block_rows = shape.block_rows;
 
   const int64_t aim =

@@ -1,6 +1,7 @@
 // What the forward's plan and the backward's share: the shape of a threadgroup, and the grid of tiles and splits.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 
@@ -24,6 +25,14 @@ constexpr int kMostRowTiles = 4, kMostBlockRows = 32;
 constexpr int64_t kBusyGroups = 256;
 /// The most multiply-adds of one threadgroup, so that a launch that is short enough still fills the GPU.
 constexpr int64_t kGroupProducts = (int64_t{1} << host::kUsualBudgetLog2) / kBusyGroups;
+/// The cost of starting a threadgroup, even one that finds nothing to do.
+constexpr double kStartCost = 1 << 15;
+constexpr int64_t kAtomicCost = 1 << 10;
+
+/// How many things of this `cost` a launch takes: at least one.
+inline int64_t launch_share(double budget, double cost) {
+  return std::max<int64_t>(static_cast<int64_t>(budget / cost), 1);
+}
 
 /// A threadgroup has a SIMD group for each head slice of each MMA row tile of 8 rows. See kernels/tiles.h.
 struct Shape {
@@ -57,7 +66,7 @@ bool has_good_occupancy(Shape shape, const Footprint& footprint);
 /// Whether the rows are whole aligned quads, and the offsets within a block fit 32 bits.
 bool streams_as_quads(const Strided& array, int64_t columns, Shape shape);
 
-/// The macros of kernels/tiles.h and quads.h, MASK_DTYPE, BLOCK_MAP, and those of the call's functions.
+/// The macros of kernels/tiles.h and quads.h, MASK_DTYPE, BLOCK_MAP, CHOSEN_KEYS, and those of the call's functions.
 runtime::Defines tile_defines(const AttentionProblem& problem, Shape shape, DType operand, bool aligned);
 
 /// Each block added to an accumulator may round it by half an ulp. Over more keys than these the error would show, so
