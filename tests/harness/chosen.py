@@ -7,19 +7,6 @@ import torch
 
 import foveal
 
-# The back ends that have no kernels for chosen keys, by how their kernels' names begin.
-WITHOUT_FORWARD = [
-    # ---
-]
-WITHOUT_BACKWARD = [
-    # ---
-]
-
-
-def skip_unless_supported(backend, backward=False):
-    if backend.kernel.split()[0] in WITHOUT_FORWARD + (WITHOUT_BACKWARD if backward else []):
-        pytest.skip(f"{backend.name} has no kernel for chosen keys")
-
 
 @contextlib.contextmanager
 def out_of_range(message):

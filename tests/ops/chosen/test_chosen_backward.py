@@ -8,18 +8,13 @@ import torch
 import foveal
 from harness import reference
 from harness.accuracy import assert_identical
-from harness.chosen import choose, choose_packed, skip_unless_supported, untidy
+from harness.chosen import choose, choose_packed, untidy
 from harness.functions import FUNCTIONS, t5_bias
 from harness.gradients import check_gradients, differentiate, random_upstream
 from harness.options import EVERYTHING, make_options
 from harness.parameters import dtypes, with_dtypes
 
 SIZES = {"seq_q": 70, "seq_k": 290}
-
-
-@pytest.fixture(autouse=True)
-def _supported(backend):
-    skip_unless_supported(backend, backward=True)
 
 
 @dtypes(gpu=(torch.bfloat16, torch.float32))

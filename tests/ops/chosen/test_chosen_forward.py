@@ -8,17 +8,12 @@ import torch
 import foveal
 from harness import reference
 from harness.accuracy import assert_identical, check_attention, check_varlen, run
-from harness.chosen import choose, choose_packed, out_of_range, skip_unless_supported, untidy
+from harness.chosen import choose, choose_packed, out_of_range, untidy
 from harness.functions import FUNCTIONS
 from harness.options import EVERYTHING, make_options
 from harness.parameters import dtypes, with_dtypes
 
 SIZES = {"seq_q": 70, "seq_k": 290}
-
-
-@pytest.fixture(autouse=True)
-def _supported(backend):
-    skip_unless_supported(backend)
 
 
 @dtypes(gpu=(torch.bfloat16, torch.float32))

@@ -5,7 +5,7 @@ import torch
 
 import foveal
 from harness.accuracy import assert_identical
-from harness.chosen import choose_packed, out_of_range, skip_unless_supported, untidy
+from harness.chosen import choose_packed, out_of_range, untidy
 from harness.functions import FUNCTIONS
 from harness.integers import PAIR, IntegerBatch
 from harness.options import PACKED_EVERYTHING, make_options
@@ -15,11 +15,6 @@ from harness.parameters import dtypes, with_dtypes
 # The keys and the queries of each sequence.
 DECODE = [1, 16, 17, 700, 0, 129], None
 MIXED = [600, 1, 290, 40, 0, 90], [1, 1, 40, 3, 0, 2]
-
-
-@pytest.fixture(autouse=True)
-def _supported(backend):
-    skip_unless_supported(backend)
 
 
 def lists_for(backend, lengths, queries, count, block=1, heads=()):
