@@ -2,7 +2,6 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
-#include <deque>
 #include <iostream>
 
 #include "foveal/backward.h"
@@ -37,12 +36,7 @@ class MetalChosenCounts : public testing::Test {
     if (const auto reason = metal_sim::why_unavailable()) GTEST_SKIP() << *reason;
   }
 
-  /// In float16.
-  TensorView zeros(const std::vector<int64_t>& shape) {
-    size_t count = 1;
-    for (const int64_t size : shape) count *= size;
-    return {memory_.emplace_back(count).data(), DType::float16, shape, {}};
-  }
+  TensorView zeros(const std::vector<int64_t>& shape) { return arrays_.zeros(DType::float16, shape); }
 
   /// The entries are scattered over all the keys, and no query has one twice.
   AttentionOptions choose(const Choice& choice) {
@@ -111,7 +105,6 @@ class MetalChosenCounts : public testing::Test {
 
  private:
   Arrays arrays_;
-  std::deque<std::vector<uint16_t>> memory_;
   ScopedSetting backend_{"FOVEAL_BACKEND", "metal-sim"}, unchecked_{"FOVEAL_METAL_SIM_CHECK", "0"};
 };
 

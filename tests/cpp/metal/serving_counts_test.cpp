@@ -42,12 +42,7 @@ class MetalServingCounts : public testing::Test {
     if (const auto reason = metal_sim::why_unavailable()) GTEST_SKIP() << *reason;
   }
 
-  /// Zeros in bfloat16.
-  TensorView zeros(const std::vector<int64_t>& shape) {
-    size_t count = 1;
-    for (const int64_t size : shape) count *= size;
-    return {memory_.emplace_back(count).data(), DType::bfloat16, shape, {}};
-  }
+  TensorView zeros(const std::vector<int64_t>& shape) { return arrays_.zeros(DType::bfloat16, shape); }
 
   CacheSlots make_cache(int64_t slots, bool split) {
     const int64_t blocks = slots / kPage;
@@ -76,7 +71,6 @@ class MetalServingCounts : public testing::Test {
   Arrays arrays_;
 
  private:
-  std::vector<std::vector<uint16_t>> memory_;
   ScopedSetting backend_{"FOVEAL_BACKEND", "metal-sim"};
 };
 

@@ -149,6 +149,13 @@ TensorView Arrays::make(DType dtype, const std::vector<int64_t>& shape) {
   return view;
 }
 
+TensorView Arrays::zeros(DType dtype, const std::vector<int64_t>& shape) {
+  std::vector<std::byte> bytes(std::accumulate(shape.begin(), shape.end(), int64_t{size_of(dtype)}, std::multiplies()));
+  const TensorView view(bytes.data(), dtype, shape, {});
+  allocations_.push_back({std::move(bytes), view});
+  return view;
+}
+
 TensorView Arrays::normal(DType dtype, const std::vector<int64_t>& shape, double deviation) {
   const TensorView view = make(dtype, shape);
   std::normal_distribution<double> distribution(0, deviation);

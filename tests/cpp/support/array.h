@@ -54,6 +54,8 @@ class Arrays {
 
   /// Filled with kPoison.
   TensorView make(DType dtype, const std::vector<int64_t>& shape);
+  /// Always contiguous, and quick to make however large.
+  TensorView zeros(DType dtype, const std::vector<int64_t>& shape);
   TensorView normal(DType dtype, const std::vector<int64_t>& shape, double deviation = 1);
   TensorView indices(const std::vector<int64_t>& values, DType dtype = DType::int32);
 

@@ -146,6 +146,17 @@ FV_INLINE void load_tile(thread OperandTile<W>& to, const device Element* row, c
   }
 }
 
+// What a thread has of a block in one of its fetches: a quad of one row, or of one pair of rows.
+struct BlockPlace {
+  uint row, quad;
+};
+
+template <typename W>
+FV_INLINE BlockPlace place_of(int fetch, ThreadId tid) {
+  const uint n = fetch * kThreads + tid.index;
+  return BlockPlace{n / W::kQuads, n % W::kQuads};
+}
+
 // Rows from `rows` on may lie outside the sequence. They are not read, and become zeros.
 FV_INLINE ElementQuad fetch(const device Element* block, constant Array& a, uint row, int rows, uint quad, int dim) {
   if (int(row) >= min(rows, BLOCK_ROWS)) return ElementQuad(Element(0.0f));
@@ -158,9 +169,9 @@ FV_INLINE void fetch_block(thread FetchedPairs<W>& to, const device Element* blo
                            ThreadId tid) {
   FV_UNROLL
   for (int i = 0; i < W::kPairFetches; ++i) {
-    const uint pair = (i * kThreads + tid.index) / W::kQuads, quad = (i * kThreads + tid.index) % W::kQuads;
-    to.quads[2 * i] = fetch(block, a, 2 * pair, rows, quad, W::kDim);
-    to.quads[2 * i + 1] = fetch(block, a, 2 * pair + 1, rows, quad, W::kDim);
+    const BlockPlace at = place_of<W>(i, tid);
+    to.quads[2 * i] = fetch(block, a, 2 * at.row, rows, at.quad, W::kDim);
+    to.quads[2 * i + 1] = fetch(block, a, 2 * at.row + 1, rows, at.quad, W::kDim);
   }
 }
 
@@ -169,8 +180,8 @@ FV_INLINE void fetch_block(thread FetchedRows<W>& to, const device Element* bloc
                            ThreadId tid) {
   FV_UNROLL
   for (int i = 0; i < W::kRowFetches; ++i) {
-    const uint row = (i * kThreads + tid.index) / W::kQuads, quad = (i * kThreads + tid.index) % W::kQuads;
-    to.quads[i] = fetch(block, a, row, rows, quad, W::kDim);
+    const BlockPlace at = place_of<W>(i, tid);
+    to.quads[i] = fetch(block, a, at.row, rows, at.quad, W::kDim);
   }
 }
 
@@ -193,8 +204,8 @@ template <typename Block, typename W>
 FV_INLINE void store_block(Block to, const thread FetchedPairs<W>& from, ThreadId tid) {
   FV_UNROLL
   for (int i = 0; i < W::kPairFetches; ++i) {
-    const uint pair = (i * kThreads + tid.index) / W::kQuads, quad = (i * kThreads + tid.index) % W::kQuads;
-    if (pair < BLOCK_ROWS / 2) store_pair(to, pair, quad, Quad(from.quads[2 * i]), Quad(from.quads[2 * i + 1]));
+    const BlockPlace at = place_of<W>(i, tid);
+    if (at.row < BLOCK_ROWS / 2) store_pair(to, at.row, at.quad, Quad(from.quads[2 * i]), Quad(from.quads[2 * i + 1]));
   }
 }
 
@@ -202,7 +213,7 @@ template <typename W>
 FV_INLINE void store_block(RowMajorBlock<W> to, const thread FetchedRows<W>& from, ThreadId tid) {
   FV_UNROLL
   for (int i = 0; i < W::kRowFetches; ++i) {
-    const uint row = (i * kThreads + tid.index) / W::kQuads, quad = (i * kThreads + tid.index) % W::kQuads;
-    if (row < BLOCK_ROWS) to.quads[row * W::kPitch + quad] = Quad(from.quads[i]);
+    const BlockPlace at = place_of<W>(i, tid);
+    if (at.row < BLOCK_ROWS) to.quads[at.row * W::kPitch + at.quad] = Quad(from.quads[i]);
   }
 }
