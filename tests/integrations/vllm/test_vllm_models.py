@@ -35,7 +35,7 @@ def distance(ours, theirs):
     return torch.cat([torch.as_tensor(x) - torch.as_tensor(y) for x, y in zip(ours, theirs, strict=True)]).std().item()
 
 
-def check(function, arguments, error_of, peer=None, tolerance=2e-5, own=None, **options):
+def check(function, arguments, error_of, peer=None, tolerance=2e-5, own=None, most=MOST, **options):
     """Gives foveal's results, its engine, and the error that was allowed. The peer lacks the options in `own`."""
     options |= {"dtype": DTYPE}
     theirs = ON_GPU and peer is not False and start(function, *arguments, **options, attention_backend=peer)
@@ -47,7 +47,7 @@ def check(function, arguments, error_of, peer=None, tolerance=2e-5, own=None, **
         peer_results, peer_engine = theirs.result()
         peer_names = [name for name in peer_engine.backends if ".backends." in name]
         print(f"{peer_names} is {error_of(peer_results):.2e} from transformers")
-        tolerance = min(1.5 * error_of(peer_results), MOST)  # The peer may be wrong too.
+        tolerance = min(1.5 * error_of(peer_results), most)  # The peer may be wrong too.
     assert error < tolerance
     return results, engine, tolerance
 
@@ -131,6 +131,7 @@ def test_an_integer_cache(name, cache, token_bytes, tmp_path):
     model = models.save(name, tmp_path)
     models.as_served(model, models.as_integers(formats[0]), models.as_integers(formats[-1]))
     options = {"own": {"kv_cache_dtype": cache}, "kv_cache_memory_bytes": memory}
+    options["most"] = 0.1 if "int4" in formats else MOST  # bfloat16's rounding changes some of int4's coarse codes.
     results, engine, tolerance = check_generation(tmp_path, model, tolerance=1e-2, **options)
     assert engine.blocks == memory // (16 * token_bytes)
     if "int4" in formats and not ON_GPU:
