@@ -54,6 +54,19 @@ def test_more_heads_than_a_tile_has_rows(cpu, dtype):
     check_gradients(cpu, *qkv, indices=choose((1, 3), 50, 9, noise=100))
 
 
+def test_a_list_that_is_far_longer_than_the_sampled_one(cpu):
+    lists = torch.full((1, 40, 9000), -1)
+    lists[..., :600], lists[0, -1] = torch.arange(600), torch.randperm(9000)
+    check_attention(cpu, *cpu.qkv(torch.float32, batch=1, seq_q=40, seq_k=9000, dim=8), indices=lists)
+
+
+@dtypes(*BOTH_WIDTHS)
+@pytest.mark.parametrize("noise", [0.1, 100], ids=["alike", "unrelated"])
+def test_huge_scores_round_alike_in_both_passes(cpu, noise, dtype):
+    q, k, v = cpu.qkv(dtype, batch=1, seq_q=20, seq_k=900, heads=8)
+    check_gradients(cpu, q * 1e4, k * 1e4, v, indices=choose((1, 20), 900, 60, noise=noise))
+
+
 def test_a_mask_whose_gradient_is_divided(cpu):
     q, k, v = cpu.qkv(torch.float32, batch=1, seq_q=200, seq_k=700, heads=3, kv_heads=1, dim=8)
     for noise in 0.1, 100:

@@ -5,6 +5,8 @@
 #include <iterator>
 #include <numeric>
 
+#include "backends/cpu/masks/chosen_list.h"
+
 namespace foveal::cpu {
 namespace {
 
@@ -47,8 +49,10 @@ void choose_splits(ForwardPlan& plan) {
     const int64_t even_keys = ceil_div(keys, std::max<int64_t>(1, keys / min_keys));
     sequence.split_keys = round_up(std::max<int64_t>(even_keys, 1), sequence.block_keys);
     sequence.splits = std::max<int64_t>(1, ceil_div(keys, sequence.split_keys));
-    if (sequence.chosen && sequence.splits == 1) sequence.split_keys = round_up(kMaxLength, sequence.block_keys);
-    plan.has_chunks |= sequence.chosen || std::min(keys, sequence.split_keys) > sequence.chunk_keys();
+    const int64_t longest = sequence.chosen
+                                ? most_chosen_keys(*plan.problem.chosen, sequence.chosen.queries, plan.problem.seq_k)
+                                : std::min(keys, sequence.split_keys);
+    plan.has_chunks |= longest > sequence.chunk_keys();
   }
 }
 
