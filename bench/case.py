@@ -26,7 +26,8 @@ class Case:
     alibi: bool = False
     sinks: bool = False
     # "keys" is boolean [batch, 1, 1, length]. "blocks" is boolean too, and leaves four squares on the diagonal.
-    mask: Literal["bool", "additive", "keys", "blocks"] | None = None
+    # "heads" is additive, and differs between the heads.
+    mask: Literal["bool", "additive", "heads", "keys", "blocks"] | None = None
     key_ranges: bool = False
     packed: tuple[int, ...] = ()  # the lengths of the sequences, which add up to `length`, in a batch of 1
     backward: bool = False  # whether the backward pass is what is timed
@@ -36,10 +37,15 @@ class Case:
     fp8: bool = False  # whether it holds e4m3
     uneven: bool = False  # whether sequence b of a decoding step has only length / (b + 1) keys in that cache
     drop_in: bool = False  # whether the call is foveal.scaled_dot_product_attention
+    model: str = ""  # whose attention has this shape
 
     @property
     def seq_q(self) -> int:
         return self.queries or self.length
+
+    @property
+    def has_additive_mask(self) -> bool:
+        return self.mask in ("additive", "heads")
 
     @property
     def key_counts(self) -> list[int]:
@@ -54,6 +60,7 @@ class Case:
     def label(self) -> str:
         """Such as "bf16 4x4096x16x128 causal": batch x length x heads x dim, then what is special."""
         words = {
+            f"{self.model}:": self.model,
             f"{_DTYPE_NAMES[self.dtype]} {self.batch}x{self.length}x{self.heads}x{self.dim}": True,
             "causal": self.causal,
             f"queries={self.queries}": self.queries,

@@ -59,9 +59,10 @@ class Problem:
             quarter = torch.arange(case.length, device=case.device) * 4 // case.length
             options["mask"] = (quarter[-case.seq_q :, None] == quarter)[None, None]
         elif case.mask:
-            shape = (case.batch, 1, 1, case.length) if case.mask == "keys" else (1, 1, case.seq_q, case.length)
+            heads = case.heads if case.mask == "heads" else 1
+            shape = (case.batch, 1, 1, case.length) if case.mask == "keys" else (1, heads, case.seq_q, case.length)
             values = self._normal(*shape)
-            options["mask"] = values if case.mask == "additive" else values > -1
+            options["mask"] = values if case.has_additive_mask else values > -1
         if case.key_ranges:
             padding = torch.arange(case.batch, device=case.device) * (case.length // 4) // case.batch
             options["key_start"], options["key_end"] = padding.int(), (case.length - padding).int()
@@ -136,5 +137,5 @@ class Problem:
             bias = bias - self.options["alibi_slopes"].to(dtype)[:, None, None] * distances
         if case.mask:
             mask = self.options["mask"].expand(-1, -1, case.seq_q, -1)[:, :, rows]
-            bias = bias + (mask if case.mask == "additive" else torch.where(mask, 0, -math.inf))
+            bias = bias + (mask if case.has_additive_mask else torch.where(mask, 0, -math.inf))
         return bias

@@ -7,6 +7,7 @@ import torch
 
 from bench.case import Case
 from bench.flex import Flex
+from bench.model_shapes import cases as real_cases
 from bench.peers import Contender, RoundShape, Sdpa, Variant, default_backward, plain_read
 from bench.problem import Problem
 from bench.table import Table
@@ -248,6 +249,12 @@ def cpu_backward(device: str) -> list[Table]:
     return [_backward(table, mean_floor=1.2) for table in cpu(device)]
 
 
+def model_shapes(device: str) -> list[Table]:
+    mean, lowest = (1.6, 1.0) if device == "cuda" else (None, 1.1)
+    forward = Table("real models' shapes", real_cases(device), Sdpa(), mean, lowest)
+    return [forward, _backward(forward, mean, lowest)]
+
+
 def regression(device: str) -> list[Table]:
     """A shape or two for each main kernel, few enough for `bench.builds` to time in about a minute."""
     if device == "cuda":
@@ -273,7 +280,7 @@ def regression(device: str) -> list[Table]:
 
 
 _FORWARD = hopper, general, wide, vit, float32, cpu, onnx, ragged, peaked, options, flex, decode, paged, overhead
-_BACKWARD = hopper_backward, deterministic, general_backward, cpu_backward, between
+_BACKWARD = hopper_backward, deterministic, general_backward, cpu_backward, between, model_shapes
 SUITES: dict[str, Callable[[str], list[Table]]] = {
     suite.__name__.replace("_", "-"): suite for suite in (*_FORWARD, cpu_8bit, *_BACKWARD)
 }

@@ -28,6 +28,8 @@ VARIANTS = [
     {"mask": "additive"},
     {"mask": "keys"},
     {"mask": "blocks"},
+    {"mask": "heads"},
+    {"queries": 300},
     {"key_ranges": True},
     {"causal": True, "batch": 1, "packed": (30, 100, 70)},
 ]
