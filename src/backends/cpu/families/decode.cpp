@@ -74,15 +74,25 @@ FamilyPlan plan_integers(const AttentionProblem& problem, const Isa& isa) {
   return result;
 }
 
+/// Chosen keys lie in as many pages of memory. Asking for the start of each at once overlaps the waits for the page
+/// tables.
+void touch(const Rows& rows) {
+  for (int row = 0; row < rows.count; ++row) {
+    __builtin_prefetch(static_cast<const char*>(rows.base) + rows.offsets[row] * size_of(rows.dtype), 0, kIntoL2);
+  }
+}
+
 /// All the work tile's heads against one key block. Both blocks are those of its first head.
 void attend_block(Mainloop& loop, const KvBlock& first, const KvBlock& next) {
   const AttentionProblem& problem = loop.problem;
   const KvBlocks& blocks = loop.blocks;
   const int kv_heads = loop.work.kv_heads;
+  if (problem.chosen) touch(first.keys);
+  if (problem.chosen && !blocks.values_in_keys()) touch(first.values);
   // Scratch holds one head's copy of a block and one head's mask, so with either the heads go one by one.
   const bool in_place = blocks.in_place();
   DecodeHeads heads = {.count = in_place && !problem.mask ? kv_heads : 1,
-                       .interleave = problem.paging.has_value(),
+                       .interleave = problem.paging || (problem.chosen && !problem.mask),
                        .values_in_keys = blocks.values_in_keys(),
                        .key_stride = problem.k.head_stride,
                        .value_stride = problem.v.head_stride,

@@ -119,7 +119,7 @@ struct PrefetchStack {
 /// Neighbouring KV heads that the decode kernel takes in one step, each with one panel. With a mask there is only one.
 struct DecodeHeads {
   int count;
-  bool interleave;      ///< Whether to reorder the keys as decode/streams.h says. Not with a mask or dropout.
+  bool interleave;      ///< Whether to reorder the keys as decode/streams.h says. Not with a mask.
   bool values_in_keys;  ///< Whether the values are a view of the keys, as in MLA, and so in cache once those are read
   Panel* panels[kMaxDecodeHeads];
   int64_t key_stride, value_stride;  ///< From one head to the next
