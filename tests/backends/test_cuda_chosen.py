@@ -38,6 +38,22 @@ def test_what_only_a_neighbour_chose_reaches_nothing(gpu, shape, seq_k, count):
     assert out[0, 37, :, 8:].isfinite().all()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "dim", "dim_v"),
+    [
+        (torch.float16, 3, 3, 192, 128),
+        (torch.bfloat16, 14, 2, 75, 41),
+        (torch.bfloat16, 130, 1, 328, 72),
+        (torch.float32, 16, 1, 576, 512),
+    ],
+    ids=str,
+)
+def test_head_shapes_that_fill_no_tile(gpu, dtype, heads, kv_heads, dim, dim_v):
+    qkv = gpu.qkv(dtype, batch=1, seq_q=70, heads=heads, kv_heads=kv_heads, dim=dim, dim_v=dim_v)
+    lists = gpu.indices(untidy(choose((1, 70, kv_heads), 290, 12, 12)))
+    check_gradients(gpu, *qkv, indices=lists, index_block=12, causal=True, sinks=gpu.randn(heads))
+
+
 def test_more_keys_than_one_bitmap_covers(gpu):
     q, k, v = inputs(gpu, batch=1, seq_q=5, seq_k=900_001)
     lists = torch.cat([torch.randint(300_000, (1, 5, 90)), torch.randint(899_950, 900_001, (1, 5, 60))], -1)

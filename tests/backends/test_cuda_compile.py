@@ -336,6 +336,7 @@ def test_the_loops_over_chosen_keys_are_tight(architecture, variant, family, tmp
 def test_the_backward_pass_over_chosen_keys_is_tight(architecture, variant, tmp_path):
     kernel, loops = compile_backward(architecture, variant, tmp_path)
     assert kernel.endswith("chosen backward")
+    assert kernel.startswith("cuda hopper" if architecture == 90 else "cuda general")
     assert_no_spills(min(loops, key=len))
 
 

@@ -49,7 +49,8 @@ AttentionProblem make_problem(const nb::dict& fields) {
   if (number("causal") != 0) p.window_right = 0;
   if (number("dropout") != 0) p.dropout.threshold = 1;
   if (fields.contains("score_tables")) p.score_tables = {memory};
-  if (fields.contains("index_block")) p.chosen = {{memory, DType::int32}, 512, number("index_block")};
+  if (fields.contains("index_block"))
+    p.chosen = {contiguous(memory, DType::int32, 1, 1, 1, 512), 512, number("index_block")};
   CommonOptions options;
   if (number("alibi") != 0) options.alibi_slopes = TensorView(memory, DType::float32, {p.heads});
   if (number("softcap") != 0) options.softcap = number("softcap");

@@ -5,6 +5,7 @@
 #include <set>
 #include <stdexcept>
 
+#include "backends/cuda/chosen/chosen.h"
 #include "base/log.h"
 
 namespace foveal::cuda {
@@ -12,8 +13,6 @@ namespace foveal::cuda {
 // The list, in order of preference. The last takes every problem.
 extern const Family kHopperFamily, kDecodeFamily, kGroupedFamily, kGeneralFamily;
 constexpr std::array kFamilies = {&kHopperFamily, &kDecodeFamily, &kGroupedFamily, &kGeneralFamily};
-// Not in the list, since it has no rival for its problems.
-extern const Family kChosenFamily;
 
 namespace {
 
@@ -92,11 +91,7 @@ BackwardPlan plan_backward(const BackwardProblem& problem, const runtime::Limits
     pass.family = &chosen;
     return pass;
   };
-  if (problem.chosen) {
-    BackwardPlan plan{.keys = plan_pass(kChosenFamily, &Family::backward, Side::queries)};
-    complete_pass(problem, plan.keys);
-    return plan;
-  }
+  if (problem.chosen) return {.keys = plan_over_chosen_keys(problem, limits, family)};
   Request request = {problem, limits};
   const Family& chosen = choose_family(&Family::backward, request, family);
   BackwardPlan plan{.keys = plan_pass(chosen, &Family::backward, Side::keys)};

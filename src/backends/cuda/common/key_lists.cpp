@@ -28,12 +28,19 @@ int64_t queries_in_tile(const AttentionProblem& problem, const Plan& plan) {
   return std::min(ceil_div(latest_start + plan.tile_rows, plan.pack), problem.seq_q);
 }
 
+int key_registers(const AttentionProblem& problem, int scores) {
+  const bool needed = problem.variant != nullptr || problem.mask || problem.dropout || problem.presets.is_positional();
+  return problem.chosen && needed ? scores / 2 : 0;
+}
+
 runtime::Defines key_list_defines(const AttentionProblem& problem, const Plan& plan) {
   const ChosenKeys& chosen = *problem.chosen;
   runtime::Defines defines;
   defines.add("UNIT", unit_of(chosen))
       .add("WHOLE_UNITS", unit_of(chosen) == chosen.block)
       .add("INDEX", chosen.lists.dtype == DType::int64 ? "i64" : "int")
+      .add("CONTIGUOUS", chosen.lists.column_stride == 1)
+      .add("LONE", !problem.packed() && queries_in_tile(problem, plan) == 1)
       .add("BLOCK_M", plan.tile_rows);
   if (problem.paging) defines.add("PAGED", 1).add("KEY_STEP", 1);
   return defines;

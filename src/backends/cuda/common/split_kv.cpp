@@ -159,6 +159,9 @@ void launch_split_kv(Call& call, const AttentionProblem& problem, const Plan& pl
   const bool combines_after = plan.splits > 1 && !plan.combines_in_cluster;
   if (combines_after) params.partials = allocate_partials(call, plan, work_tiles * params.splits * plan.tile_rows);
   runtime::Launch launch = launch_of(plan, {work_tiles, params.splits});
+  // With chosen keys a CTA can take many tiles, and one that fills its SM then starts each while it ends the last.
+  const runtime::Extent one_wave = {std::min<uint64_t>(work_tiles, call.limits().processors * plan.resident)};
+  if (problem.chosen && plan.splits == 1 && plan.resident == 1) launch.groups = one_wave;
   launch.overlaps = problem.chosen.has_value();  // with the launch that lists the keys
   if (plan.combines_in_cluster) launch.cluster_rows = static_cast<int>(plan.splits);
   launch_with_functions(call, problem, library->kernel("attention"), launch, params);
@@ -169,9 +172,8 @@ void launch_split_kv(Call& call, const AttentionProblem& problem, const Plan& pl
         combine_launch({work_tiles}, rows, int64_t{call.limits().processors} * abi::kCombineResidents / 2), params);
   }
   if (problem.chosen && queries_in_tile(problem, plan) > 1) {
-    // See kernels/chosen/splits.cuh. It seldom has work, so its CTAs each look at many tiles.
-    params.lists.repairs = params.splits = 1;
-    launch.groups = {std::min<uint64_t>(work_tiles, call.limits().processors * plan.resident)};
+    params.lists.repairs = params.splits = 1;  // See kernels/chosen/splits.cuh.
+    launch.groups = one_wave;
     launch_with_functions(call, problem, library->kernel("attention"), launch, params);
   }
 }

@@ -140,7 +140,7 @@ class Planner {
 
   int registers(Shape shape) const {
     // float32 holds two more sets of scores: partial sums at first, and then both parts of the weights.
-    const int scores = shape.block / 2, options = mask_registers(problem_, scores) +
+    const int scores = shape.block / 2, options = mask_registers(problem_, scores) + key_registers(problem_, scores) +
                                                   (problem_.presets.is_positional() ? 2 : 0) +
                                                   (problem_.dropout ? 4 : 0);
     const int functions = shape.row_tiles * shape.block > 16 ? function_registers(problem_, scores) : 0;

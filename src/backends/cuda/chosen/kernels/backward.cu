@@ -8,33 +8,30 @@
 //   3. They divide the columns of dS^T Q and P^T dO, and add those to the sums of dK and dV atomically. Meanwhile the
 //      next keys are copied.
 //
+// On wgmma it is bound by the rate at which L2 adds. That is shared by all SMs, so one need not add all the time.
+//
 // Macros, beside those of scores.cuh, dropout.cuh, chosen/block.cuh, operands.cuh and turns.cuh:
 //   MASK_GRADIENT  whether it is wanted
 //   PAIRED_DQ      whether two neighbouring elements of dQ can be stored at once
 #include "backends/cuda/chosen/kernels/key_sums.cuh"
-#include "backends/cuda/chosen/kernels/operands.cuh"
 #include "backends/cuda/chosen/kernels/turns.cuh"
 #include "backends/cuda/common/kernels/backward/epilogue.cuh"
 #include "backends/cuda/common/kernels/backward/recompute.cuh"
 #include "backends/cuda/common/kernels/chosen/block.cuh"
-
-constexpr int OWN_ROW_TILES = OWN_ROWS / 16, SCORING_WARPS = OWN_ROW_TILES * STEP_KEYS / BLOCK_N;
-static_assert(WARPS == kScatterWarps && SCORING_WARPS <= WARPS && ROW_TILES == 1, "the plan");
-
-// A warp's part of dQ
-constexpr int DQ_ROW_TILES = OWN_ROW_TILES > 1 ? 2 : 1, DQ_DOWN = OWN_ROW_TILES / DQ_ROW_TILES;
-constexpr int DQ_COLUMNS = 16 * ceil_div(DIM / 16, WARPS / DQ_DOWN);
+#if WGMMA
+#include "backends/cuda/chosen/kernels/wgmma_products.cuh"
+#else
+#include "backends/cuda/chosen/kernels/mma_products.cuh"
+#endif
 
 struct Warp {
   const ScatterParams& params;
   const Tile t;
-  char* const memory;
+  const Products products;
   const AttentionParams& p = params.pass.view;
-  const u32 kv_head = t.head_group * p.pack / p.heads_per_kv, base = shared_address(memory);
+  const u32 kv_head = t.head_group * p.pack / p.heads_per_kv;
   const KeyList list = KeyList::of(p, params.lists, t, kv_head, OWN_ROWS).opened();
-  const int warp = uniform(threadIdx.x / 32), lane = threadIdx.x % 32;
-  const int score_row = warp % OWN_ROW_TILES * 16, score_key = warp / OWN_ROW_TILES * BLOCK_N;
-  const int dq_row = warp % DQ_DOWN * 16 * DQ_ROW_TILES, dq_column = warp / DQ_DOWN * DQ_COLUMNS;
+  const int lane = threadIdx.x % 32;
 
   Recompute recompute;
   OwnStatistics statistics;
@@ -51,30 +48,15 @@ struct Warp {
     return {int(packed / p.pack), int(t.head_group * p.pack + packed % p.pack), int(packed) < t.rows};
   }
 
-  // SIDE 0 is q, and SIDE 1 is dO.
-  template <int SIDE>
-  FV_INLINE auto own_tile(int row = 0) const {
-    if constexpr (OWN_IN_SHARED) {
-      constexpr int ROW_BYTES = PITCH<(SIDE ? DIM_V : DIM)>;
-      return SharedTile{base + (SIDE ? DO_AT : Q_AT) + row * ROW_BYTES, ROW_BYTES};
-    } else {
-      return GlobalTile{reinterpret_cast<const char**>(memory) + SIDE * OWN_ROWS + row,
-                        params.pass.own[SIDE].column_stride, SIDE ? p.dim_v : p.dim};
-    }
-  }
-
-  template <int SIDE>
-  FV_INLINE void copy_own() const {
-    const Array& array = params.pass.own[SIDE];
+  template <class Own>
+  FV_INLINE void copy_own(int side, int columns) const {
+    const Array& array = params.pass.own[side];
 #pragma unroll 1
     for (int row = threadIdx.x / 8; row < OWN_ROWS; row += ROWS_AT_ONCE) {
       const Row own = row_at(row);
       const char* from = own.present ? address_of<ELEMENT>(array, t.batch, t.first_q + own.query, own.head) : nullptr;
-      if constexpr (OWN_IN_SHARED) {
-        copy_row<(SIDE ? DIM_V : DIM)>(true, own_tile<SIDE>(row).at, from, array, SIDE ? p.dim_v : p.dim);
-      } else if (threadIdx.x % 8 == 0) {
-        reinterpret_cast<const char**>(memory)[SIDE * OWN_ROWS + row] = from;
-      }
+      if (OWN_IN_SHARED) products.tile<Own>().copy_row(true, row, from, array, columns);
+      if (!OWN_IN_SHARED && threadIdx.x % 8 == 0) products.own_starts(side)[row] = from;
     }
   }
 
@@ -92,8 +74,8 @@ struct Warp {
         return key < t.keys ? address_of<ELEMENT>(array, t.batch, t.first_k + t.first_key + key, kv_head) : nullptr;
       };
       const bool exists = STEP_KEYS % ROWS_AT_ONCE == 0 || row < STEP_KEYS;
-      copy_row<DIM>(exists, base + K_AT + row * PITCH<DIM>, start(p.k), p.k, p.dim);
-      if (!VALUES_IN_KEYS) copy_row<DIM_V>(exists, base + V_AT + row * VALUE_PITCH, start(p.v), p.v, p.dim_v);
+      products.tile<KTile>().copy_row(exists, row, start(p.k), p.k, p.dim);
+      if (!VALUES_IN_KEYS) products.tile<VTile>().copy_row(exists, row, start(p.v), p.v, p.dim_v);
     }
   }
 
@@ -101,7 +83,7 @@ struct Warp {
     const RowTiles& all = params.pass.row_tiles;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const Row own = row_at(score_row + lane / 4 + 8 * r);
+      const Row own = row_at(products.score_row + lane / 4 + 8 * r);
       members[r] = own.present ? own.query - list.first_query : -1;
       recompute.rows[r] =
           ScoreRow::at(p, t.batch, own.head, own.query, own.query + t.offset - t.first_key, t.first_key);
@@ -115,26 +97,14 @@ struct Warp {
     recompute.spare = 16;  // The rows that are not there have weights of 0.
   }
 
-  // S = Q K^T, or dP = dO V^T
-  template <int SIDE>
-  FV_INLINE void multiply(Scores& s) const {
-    constexpr int COLUMNS = SIDE ? DIM_V : DIM, ROW_BYTES = SIDE ? VALUE_PITCH : PITCH<DIM>;
-    const u32 keys = base + (SIDE ? V_AT : K_AT) + score_key * ROW_BYTES;
-    if constexpr (OWN_IN_SHARED) {
-      SharedRows<SLICES<COLUMNS>, PITCH<COLUMNS>> rows;
-      rows.start(own_tile<SIDE>(score_row).at);
-      mma_ABt<SLICES<COLUMNS>, ROW_BYTES>(s, rows, keys);
-    } else {
-      mma_ABt<SLICES<COLUMNS>, ROW_BYTES>(s, own_tile<SIDE>(score_row), keys);
-    }
-  }
-
-  FV_INLINE void store_weights(int tile, const float (&x)[SCORES]) const {
-    const u32 to = base + tile + (score_row + lane / 4) * WEIGHT_PITCH + (score_key + first_column()) * ELEMENT_SIZE;
+  template <class Weights>
+  FV_INLINE void store_weights(const float (&x)[SCORES]) const {
 #pragma unroll
     for (int i = 0; i < SCORES; i += 4 / ELEMENT_SIZE) {
-      store_word(to + 8 * row_of(i) * WEIGHT_PITCH + column_of(i) * ELEMENT_SIZE,
-                 ELEMENT == kFloat32 ? __float_as_uint(x[i]) : pack<ELEMENT>(x[i], x[i | 1]));
+      const int chunk = (products.score_key + column_of(i) / 8 * 8) / PER_CHUNK;
+      const u32 to = products.tile<Weights>().chunk_at(products.score_row + lane / 4, chunk) +
+                     8 * row_of(i) * (WGMMA ? 128 : Weights::ROW_BYTES) + (first_column() + i % 2) * ELEMENT_SIZE;
+      store_word(to, ELEMENT == kFloat32 ? __float_as_uint(x[i]) : pack<ELEMENT>(x[i], x[i | 1]));
     }
   }
 
@@ -148,12 +118,9 @@ struct Warp {
   // The first part of a step. Returns whether a key may not be finite.
   FV_INLINE bool find_weights(int position) {
     ListedBlock<SCORES> block;
-    block.fetch(params.lists, list, members, position + score_key);
-    Scores scores, products;
-    float(&s)[SCORES] = scores[0];
-    float(&dp)[SCORES] = products[0];
-    multiply<0>(scores);
-    multiply<1>(products);
+    block.fetch(params.lists, list, members, position + products.score_key);
+    float s[SCORES], dp[SCORES];
+    products.find_scores(s, dp);
     float zero = 0;
 #pragma unroll
     for (int i = 0; i < SCORES; ++i) {
@@ -175,53 +142,45 @@ struct Warp {
       dp[i] = hidden[i] ? 0 : product_gradient(p, recompute.times_derivative(s[i], i), dp[i], minus_delta[i]);
       s[i] = kept(s[i]);
     }
-    store_weights(P_AT, s);
-    store_weights(DS_AT, dp);
+    store_weights<PTile>(s);
+    store_weights<DSTile>(dp);
     return zero != 0;
   }
 
   // A dS of 0 would not keep a NaN or an infinity in a key from the dQ of the queries that did not choose it.
   FV_INLINE void clear_what_is_not_finite() const {
 #pragma unroll 1
-    for (int at = threadIdx.x * ELEMENT_SIZE; at < STEP_KEYS * PITCH<DIM>; at += THREADS * ELEMENT_SIZE) {
-      char* element = memory + K_AT + at;
+    for (int at = KTile::START + threadIdx.x * ELEMENT_SIZE; at < KTile::END; at += THREADS * ELEMENT_SIZE) {
+      char* element = products.memory + at;
       const u32 bits = ELEMENT == kFloat32 ? *reinterpret_cast<u32*>(element) : *reinterpret_cast<u16*>(element);
       if (!(fabsf(widen<ELEMENT>(bits)) < infinity())) store_float<ELEMENT>(element, 0);
     }
+    Products::publish();
     __syncthreads();
   }
 
-  // The third part of a step, for dK or for dV. The warps take patches of it in turn.
-  template <int SIDE>
-  FV_INLINE void scatter(int position) const {
-    constexpr int M = STEP_KEYS > 16 ? 2 : 1, DOWN = STEP_KEYS / (16 * M);
-    const int row = warp % DOWN * 16 * M;
-    int keys[2 * M];
+  // The third part of a step. `units` are those of the keys that this lane adds to; see SumRows.
+  FV_INLINE void scatter(const u32 (&units)[4 * PATCH_ROW_TILES]) const {
+    SumRows rows[2 * PATCH_ROW_TILES];
 #pragma unroll
-    for (int i = 0; i < 2 * M; ++i) {
-      const int at = position + row + 8 * i + lane / 4;
-      keys[i] = KeyList::key_in(t, list.unit_at(at), at);
+    for (int i = 0; i < 4 * PATCH_ROW_TILES; ++i) {
+      const int key = KeyList::key_in(t, units[i], products.patch_key + SumRows::row_at(i));
+      rows[i / 2].starts[i % 2] =
+          key < t.keys ? sums_of_key(p, params.sums, t.batch, t.first_k + t.first_key + key, kv_head) : nullptr;
     }
-    // dV's patches go round the warps the other way, which evens out their numbers.
-    const int first = SIDE ? (WARPS - 1 - warp) / DOWN : warp / DOWN;
-#pragma unroll 1
-    for (int column = first * kSumColumns; column < (SIDE ? DIM_V : DIM); column += WARPS / DOWN * kSumColumns) {
-      Accumulator<kSumColumns> sums[M] = {};
-      add_product<OWN_ROWS, true>(sums, base + (SIDE ? P_AT : DS_AT), row, own_tile<SIDE>(), column);
+    products.for_each_patch([&](const Accumulator<PATCH_COLUMNS>(&patch)[PATCH_ROW_TILES], int column) {
 #pragma unroll
-      for (int i = 0; i < 2 * M; ++i) {
-        float* to =
-            sums_of_key(p, params.sums, t.batch, t.first_k + t.first_key + keys[i], kv_head) + SIDE * DIM + column;
+      for (int i = 0; i < 2 * PATCH_ROW_TILES; ++i) {
 #pragma unroll
-        for (int n = 0; n < kSumColumns; n += 16) add_to_sums(to + n, sums[i / 2] + n / 2, i % 2, keys[i] < t.keys);
+        for (int n = 0; n < PATCH_COLUMNS; n += kSumColumns) rows[i].add(column + n, patch[i / 2] + n / 2, i % 2);
       }
-    }
+    });
   }
 
   FV_INLINE void mainloop(const Turns& turns) {
     read_list(0);
-    copy_own<0>();
-    copy_own<1>();
+    copy_own<QTile>(0, p.dim);
+    copy_own<DOTile>(1, p.dim_v);
     copy_keys();
     start_rows();
     Earlier<DQ_COLUMNS / 2> earlier[DQ_ROW_TILES];
@@ -231,16 +190,22 @@ struct Warp {
 #pragma unroll 1
       for (; position < stop; position += STEP_KEYS) {
         read_list(position + STEP_KEYS);
-        await_copies();
+        await_own_copies();
+        Products::publish();
+        __syncthreads();
         if (position > 0) turns.pass(list, position);
-        if (__syncthreads_or(warp < SCORING_WARPS && find_weights(position))) clear_what_is_not_finite();
-        constexpr int END = DQ_COLUMNS * (WARPS / DQ_DOWN) > DIM ? DIM : 0;
-        add_product<STEP_KEYS, false, END>(dq, base + DS_AT, dq_row, SharedTile{base + K_AT, PITCH<DIM>}, dq_column);
+        const bool suspect = (SCORING_WARPS == WARPS || products.warp < SCORING_WARPS) && find_weights(position);
+        u32 units[4 * PATCH_ROW_TILES];
+#pragma unroll
+        for (int i = 0; i < 4 * PATCH_ROW_TILES; ++i)
+          units[i] = list.unit_at(position + products.patch_key + SumRows::row_at(i));
+        Products::publish();
+        if (__syncthreads_or(suspect)) clear_what_is_not_finite();
+        products.add_dq(dq);
         turns.await(list, position + STEP_KEYS);
         __syncthreads();
         if (position + STEP_KEYS < list.length) copy_keys();
-        scatter<0>(position);
-        scatter<1>(position);
+        scatter(units);
         if (IN_TURNS) __threadfence();
       }
 #pragma unroll
@@ -253,13 +218,13 @@ struct Warp {
     const Array& array = params.pass.results[0];
 #pragma unroll
     for (int j = 0; j < 2 * DQ_ROW_TILES; ++j) {
-      const Row own = row_at(dq_row + 8 * j + lane / 4);
+      const Row own = row_at(products.dq_row + 8 * j + lane / 4);
       if (!own.present) continue;
       const float factor = t.bad || list.is_bad(own.query) ? not_a_number() : p.scale;
       char* row = address_of<ELEMENT>(array, t.batch, t.first_q + own.query, own.head);
 #pragma unroll
       for (int i = j % 2 * 2; i < DQ_COLUMNS / 2; i += 4) {
-        const int column = dq_column + first_column() + column_of(i);
+        const int column = products.dq_column + first_column() + column_of(i);
         const float low = dq[j / 2][i] * factor, high = dq[j / 2][i + 1] * factor;
         if (ELEMENT != kFloat32 && PAIRED_DQ) {
           if (column < p.dim) *reinterpret_cast<u32*>(row + 2 * column) = pack<ELEMENT>(low, high);
@@ -275,13 +240,13 @@ struct Warp {
 
 // The heads run fastest, since in turns only tiles of different heads or sequences are free of each other.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) backward_pass(const __grid_constant__ ScatterParams params) {
-  extern __shared__ __align__(128) char memory[];
+  extern __shared__ __align__(1024) char memory[];
   const AttentionParams& p = params.pass.view;
   const u32 index = Turns::take_tile(params), batch_head = index % p.batch_heads, place = index / p.batch_heads;
   if (place >= tiles_per_head(p)) return;
   const Tile t = tile_of<OWN_ROWS>(p, batch_head / p.head_groups, batch_head % p.head_groups, place, p.pack);
   const Turns turns(params, t, index);
-  Warp warp = {params, t, memory};
+  Warp warp = {params, t, {{memory}, params.pass}};
   if (warp.list.length > 0) warp.mainloop(turns);
   turns.finish();
   warp.store_dq();

@@ -23,9 +23,10 @@ FV_SUM_KERNEL(mark_keys) {
   const Tile t = tile_of<BLOCK_M>(p.view, batch, 0, place, p.view.pack);
   const KeyList list = KeyList::of(p.view, p.lists, t, head, BLOCK_M).opened();
   u32* marks = marks_of(p, batch, head) + t.first_k + t.first_key;
+#pragma unroll 4
   for (int position = threadIdx.x; position < list.length; position += kKeySumThreads) {
-    const int key = KeyList::key_in(t, list.unit_at(position), position);
-    if (key < t.keys && marks[key] == 0) marks[key] = 1;
+    const int key = KeyList::key_in(t, __ldg(list.units + position / UNIT), position);
+    if (key < t.keys) marks[key] = 1;
   }
 }
 
@@ -33,7 +34,7 @@ FV_SUM_KERNEL(mark_keys) {
 struct KeyRow {
   const KeySumParams& p;
   const u64 number = (u64(blockIdx.x) * kKeySumThreads + threadIdx.x) / 32;
-  const Place place = Place::at(number, p.view.seq_k, p.view.head_groups* p.view.pack / p.view.heads_per_kv);
+  const Place place = Place::at(number, p.view.seq_k, p.sums.heads);
   const bool marked = number < p.all_rows && marks_of(p, place.batch, place.head)[place.row] != 0;
   float* const sums = p.sums.rows + number * (p.sums.columns + p.sums.columns_v);
 
@@ -42,7 +43,9 @@ struct KeyRow {
       float x[VECTOR];
 #pragma unroll
       for (int i = 0; i < VECTOR; ++i)
-        x[i] = factor * (marked ? from[column / 16 * 16 + place_of_sum(i / 2, column % 16 / 4 + i % 2)] : 0);
+        x[i] =
+            factor *
+            (marked ? from[column / 32 * 32 + place_of_sum(column % 32 / 16 * 4 + i / 2, column % 16 / 4 + i % 2)] : 0);
       store_vector<ELEMENT>(to, place, column, columns, x);
     }
   }

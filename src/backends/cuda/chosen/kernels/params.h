@@ -13,7 +13,7 @@ constexpr int kSumColumns = 32;  // Heads are rounded up to a multiple of this.
 struct KeySums {
   float* rows;  // by batch row, key and KV head: dK's columns, and then dV's
   u32* marks;   // by batch row, head of the lists and key: whether any list has it. Only those rows are in use.
-  int columns, columns_v;
+  u32 heads, columns, columns_v;
 };
 
 struct ScatterParams {
