@@ -61,7 +61,7 @@ _SUSTAINED = *_HOPPER_ONLY, "general", "general-backward", "vit", "float32"
 _GPU_ONLY = *_SUSTAINED, "deterministic", "flex", "startup", "vllm", "wide"
 # The suites that the README and the performance page quote.
 _FUNCTIONS = "functions", "functions-backward", "functions-overhead", "block-sparse", "documents"
-_JOBS = "chosen", "model", "patch", "vllm"
+_JOBS = "model", "patch", "vllm"
 _HEADLINE = *_SUSTAINED, *_CPU_ONLY, *_FUNCTIONS, "peaked", "wide", "flex", "paged", "serving", "overhead", *_JOBS
 
 

@@ -131,7 +131,7 @@ TEST(CpuFamilies, TheLogSaysWhyEachEarlierOneWasPassedOver) {
   EXPECT_EQ(testing::internal::GetCapturedStderr(),
             "foveal: passed over cpu prefill_8bit: precision is not 8bit\n"
             "foveal: passed over cpu decode_int: the call has no int8 or int4 cache\n"
-            "foveal: passed over cpu decode_bf16: the call has no paged cache\n"
+            "foveal: passed over cpu decode_bf16: the call has no paged cache, and no chosen keys\n"
             "foveal: passed over cpu decode: a KV head has enough query rows to fill a vector\n"
             "foveal: passed over cpu gathered: no lists of keys were worth making\n"
             "foveal: passed over cpu prefill_amx: the instruction set is not amx\n"
