@@ -6,6 +6,7 @@
 
 #include "backends/cuda/common/block_mask.h"
 #include "backends/cuda/common/key_lists.h"
+#include "backends/cuda/common/rotation.h"
 #include "backends/cuda/common/score_tables.h"
 #include "backends/cuda/driver/nvrtc.h"
 #include "backends/cuda/families.h"
@@ -141,7 +142,8 @@ void bind(nb::module_& module) {
     if (fields.contains("cache")) add_paging(problem, nb::cast<nb::tuple>(fields["cache"]));
     const auto functions = make_functions(fields, problem, /*backward=*/false);
     if (functions) problem.variant = &*functions;
-    const cuda::Plan plan = cuda::plan_attention(problem, limits, {family, forced_tiles()});
+    cuda::Plan plan = cuda::plan_attention(problem, limits, {family, forced_tiles()});
+    if (fields.contains("rotates")) cuda::rotate_in_kernel(problem, plan);
     return nb::make_tuple(cuda::describe(problem, plan), compile(*plan.source, plan.defines, limits.architecture));
   });
   module.def("sharing", [](const nb::dict& fields, const nb::tuple& device, const std::string& family) {

@@ -16,9 +16,11 @@ namespace {
 
 void attend(Call& call, const AttentionProblem& problem);
 
-void run_pass(Call& call, const AttentionProblem& whole, const AttentionProblem& pass) {
+/// `whole` is the caller's problem.
+void run_pass(Call& call, const AttentionProblem& whole, const AttentionProblem& pass, bool rotates = false) {
   const Overrides overrides = {setting("FOVEAL_CUDA_FAMILY"), forced_tiles(), /*quiet=*/call.is_rehearsal()};
-  const Plan plan = plan_attention(pass, call.limits(), overrides);
+  Plan plan = plan_attention(pass, call.limits(), overrides);
+  if (rotates) rotate_in_kernel(pass, plan);
   if (is_new_configuration(call, pass, plan)) precompile(call, whole, attend);
   if (std::optional<GatherPlan> gather = plan_gather(pass, plan, call.limits(), overrides)) {
     if (!call.is_rehearsal()) note_kernel(describe(gather->gathered, gather->attention) + ", gathered");
@@ -30,17 +32,25 @@ void run_pass(Call& call, const AttentionProblem& whole, const AttentionProblem&
   plan.family->forward.launch(call, pass, plan);
 }
 
-void attend(Call& call, const AttentionProblem& problem) {
-  if (should_round_to_half(problem)) return run_pass(call, problem, round_to_half(call, problem));
+void run_passes(Call& call, const AttentionProblem& whole, const AttentionProblem& problem, bool rotates = false) {
   // With chosen keys, a prompt's tiles are much like a decode's, so one pass takes them all.
-  if (problem.chosen && (problem.deterministic || problem.seq_q > kFewQueries)) return run_pass(call, problem, problem);
+  if (problem.chosen && (problem.deterministic || problem.seq_q > kFewQueries)) return run_pass(call, whole, problem);
   // Decodes are bound by memory and a prefill by arithmetic, so the two passes of a mixed batch run at the same time.
   for_each_pass(problem, kFewQueries, [&](const AttentionProblem& pass) {
     if (runs_beside_prefill(pass, call.limits())) call.enter_branch();
-    run_pass(call, problem, pass);
+    run_pass(call, whole, pass, rotates);
     call.leave_branch();
   });
   call.join();
+}
+
+void attend(Call& call, const AttentionProblem& problem) {
+  if (should_round_to_half(problem)) return run_pass(call, problem, round_to_half(call, problem));
+  if (!problem.has_integer_cache()) return run_passes(call, problem, problem);
+  if (can_rotate_in_kernel(problem, call.limits())) return run_passes(call, problem, problem, /*rotates=*/true);
+  const AttentionProblem rotated = rotate_queries(call, problem);
+  run_passes(call, problem, rotated);
+  restore_output(call, problem, rotated);
 }
 
 }  // namespace
@@ -49,10 +59,7 @@ void attention(const AttentionProblem& given, const Context& context) {
   Call call(given.device.index, context);
   AttentionProblem problem = given;
   problem.score_tables = fill_score_tables(call, problem);
-  if (!problem.has_integer_cache()) return attend(call, problem);
-  const AttentionProblem rotated = rotate_queries(call, problem);
-  attend(call, rotated);
-  restore_output(call, problem, rotated);
+  attend(call, problem);
 }
 
 }  // namespace foveal::cuda

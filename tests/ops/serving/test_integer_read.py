@@ -54,6 +54,24 @@ def test_head_sizes_pages_and_strides(backend, kv_cache_dtype, layout, heads, kv
     IntegerBatch(backend, dtype, kv_cache_dtype, [531, 35], **form).check()
 
 
+# With one key head, an int8 row's place within 16 bytes changes from slot to slot.
+FEW_QUERIES = [
+    ("int8", "flash", 7, 1, 64, 64, 8, [4, 4, 4]),
+    ("int4", "words", 16, 2, 128, 128, 24, [7, 7, 7]),
+    (PAIR, "one_allocation", 6, 2, 256, 160, 16, [1, 9, 2]),
+    (("int4", "int8"), "heads_first", 2, 1, 150, 256, 32, [1, 1, 1]),
+    ("int4", "flash", 8, 8, 64, 64, 8, None),
+]
+
+
+@with_dtypes("kv_cache_dtype, layout, heads, kv_heads, dim, dim_v, page, queries", FEW_QUERIES, simulated=[])
+def test_few_queries(gpu, kv_cache_dtype, layout, heads, kv_heads, dim, dim_v, page, queries, dtype):
+    form = {"layout": layout, "heads": heads, "kv_heads": kv_heads, "dim": dim, "dim_v": dim_v, "page": page}
+    batch = IntegerBatch(gpu, dtype, kv_cache_dtype, [2500, 9, 77], queries, **form)
+    batch.check(window=(2000, 0), sinks=gpu.randn(heads))
+    assert "decode" in _core.last_kernel() or gpu.device != "cuda"
+
+
 @with_dtypes("kv_cache_dtype", ["int8", "int4"], simulated=[])
 def test_values_that_are_a_view_of_the_keys(backend, kv_cache_dtype, dtype):
     batch = IntegerBatch(backend, dtype, kv_cache_dtype, *SHORT, heads=16, kv_heads=1, dim=576, dim_v=512)
@@ -111,6 +129,18 @@ def test_a_nan_reaches_only_its_own_rows(backend, kv_cache_dtype, dtype):
     lost[0, :4] = lost[1, 4:] = lost[2, 5] = True
     assert_identical(out[..., 60].isnan().cpu(), lost)
     assert out.cpu()[~lost].isfinite().all()
+
+
+@pytest.mark.not_simulated
+def test_a_bad_page_spoils_only_its_own_sequence(gpu):
+    batch = IntegerBatch(gpu, torch.bfloat16, "int8", *DECODE, heads=8)
+    expected, _ = batch.attend()
+    batch.table[3, 20] = 123456
+    out = foveal.paged_attention(*batch.arguments, kv_cache_dtype="int8")
+    with pytest.raises(IndexError, match=r"block_table.*123456"):
+        foveal.synchronize()
+    assert out[3].isnan().all()
+    assert_identical((out[:3], out[4:]), (expected[:3], expected[4:]))
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["int8", "int4"])

@@ -11,24 +11,23 @@ int order_of_rows(const Strided& cache, const CacheForm& form, int64_t columns) 
   return form.group == columns ? abi::kByRow : abi::kByGroup;
 }
 
-/// The bytes that the codes of every group of an integer cache start on.
-int alignment_of(Strided cache, const CacheForm& form, Format format) {
+}  // namespace
+
+int alignment_of(Strided cache, const CacheForm& form) {
   const bool has_sections = form.group > int64_t{gpu::kSectionGroups} * gpu::kGroupColumns;
-  cache.batch_stride =
-      form.block_stride | (has_sections ? gpu::section_bytes(static_cast<int>(format), gpu::kSectionGroups) : 0);
+  cache.batch_stride = form.block_stride |
+                       (has_sections ? gpu::section_bytes(static_cast<int>(*form.integers), gpu::kSectionGroups) : 0);
   int bytes = kVectorBytes;
   while (!rows_are_aligned(cache, 1, bytes)) bytes /= 2;
   return bytes;
 }
 
-}  // namespace
-
 void add_format_defines(const AttentionProblem& problem, runtime::Defines& defines) {
   defines.add("STORED", static_cast<int>(problem.key_format()));
   if (!problem.has_integer_cache()) return;
   defines.add("STORED_VALUES", static_cast<int>(problem.value_format()))
-      .add("KEY_ALIGNMENT", alignment_of(problem.k, problem.paging->k, problem.key_format()))
-      .add("VALUE_ALIGNMENT", alignment_of(problem.v, problem.paging->v, problem.value_format()));
+      .add("KEY_ALIGNMENT", alignment_of(problem.k, problem.paging->k))
+      .add("VALUE_ALIGNMENT", alignment_of(problem.v, problem.paging->v));
 }
 
 PageOrders page_orders(const AttentionProblem& problem) {

@@ -15,6 +15,9 @@ struct PageOrders {
 };
 PageOrders page_orders(const AttentionProblem& problem);
 
+/// The bytes that the codes of every group of an integer cache start on.
+int alignment_of(Strided cache, const CacheForm& form);
+
 /// The macros of kernels/stored.cuh.
 void add_format_defines(const AttentionProblem& problem, runtime::Defines& defines);
 /// Those, and KEY_ORDER, VALUE_ORDER and KEY_GROUP, for a kernel that reads any layout.

@@ -33,7 +33,7 @@ struct Plan {
   int64_t splits = 1;                ///< Split-KV: CTAs that divide a tile's keys
   bool combines_in_cluster = false;  ///< Those CTAs make a cluster, and need no second launch
   int stream_k_ctas = 0;             ///< If not 0, the CTAs that divide a head's keys under stream-K
-  int teams = 1;                     ///< Of a CTA; see kernels/split_kv/stream_k.cuh
+  int lines = 1, teams = 1;          ///< Of a CTA, which has so many teams for each; see kernels/split_kv/stream_k.cuh
 
   /// For a paged prefill: with so many rows of queries for a key head, they lose more by reading a key in place than
   /// gathering it takes. 0 if the kernel reads this cache at its full speed. See gather.h.

@@ -89,7 +89,7 @@ void split_keys(const AttentionProblem& problem, const runtime::Limits& limits, 
     // The lengths are on the device, and stream-K would tie one sequence's rounding to the others.
     plan.splits = is_pass_of_few_queries(problem) ? kFixedSplits : 1;
   } else if (typical_keys(problem) >= kLeastKeys) {
-    const int64_t ctas = std::max<int64_t>(places / count_lines(problem, plan), 1);
+    const int64_t ctas = std::max<int64_t>(places * plan.lines / count_lines(problem, plan), 1);
     const int64_t tiles = (problem.packed() ? 1 : problem.batch) * tiles_per_head(problem, plan.pack, plan.tile_rows);
     const int64_t blocks = ceil_div(problem.seq_k, int64_t{plan.tile_keys});
     if (tiles == 1 && problem.seq_q * plan.pack <= abi::kMmaRows && !problem.packed()) {
@@ -124,8 +124,8 @@ StreamKLaunch::StreamKLaunch(Call& call, const AttentionProblem& problem, const 
 }
 
 void StreamKLaunch::attend() const {
-  runtime::Launch launch = launch_of(
-      plan_, {static_cast<uint64_t>(count_lines(problem_, plan_)), static_cast<uint64_t>(plan_.stream_k_ctas)});
+  runtime::Launch launch = launch_of(plan_, {static_cast<uint64_t>(count_lines(problem_, plan_) / plan_.lines),
+                                             static_cast<uint64_t>(plan_.stream_k_ctas)});
   // The kernel may read the caller's tensors before it waits, so it overlaps only a launch of ours.
   launch.overlaps = has_prefixes_ || (problem_.packed() && !plan_.block_mask);
   launch_with_functions(call_, problem_, library_->kernel("attention"), launch, params_);

@@ -22,11 +22,27 @@ struct LazySoftmax : OnlineSoftmax<WEIGHT_BIAS> {
     return unsafe_shift | (fmaxf(thread_max(s, 0) - row_max[0], thread_max(s, 1) - row_max[1]) * rate > SLACK);
   }
 
-  template <int N, int M>
+  template <bool TRANSPOSED = false, int N, int M>
   FV_INLINE Shift rescale(float (&s)[N], float (&o)[M], float rate) {
-    const Shift raised = raise(s, o, rate);
+    const Shift raised = raise<TRANSPOSED>(s, o, rate);
     unsafe_shift = shift_is_unsafe(rate);
     return raised;
+  }
+
+  // Gives the shifts for a warp's row tiles, and rescales all their outputs if one must be.
+  template <bool TRANSPOSED = false, int TILES, int N, int M>
+  FV_INLINE static void prepare(LazySoftmax (&tiles)[TILES], float (&s)[TILES][N], float (&o)[TILES][M], float rate,
+                                Shift (&shifts)[TILES]) {
+    bool stale = false;
+#pragma unroll
+    for (int m = 0; m < TILES; ++m) {
+      stale |= tiles[m].needs_rescale(s[m], rate);
+      shifts[m] = tiles[m].shift(rate);
+    }
+    if (ELEMENT == kFloat32 || any_lane(stale)) {
+#pragma unroll
+      for (int m = 0; m < TILES; ++m) shifts[m] = tiles[m].template rescale<TRANSPOSED>(s[m], o[m], rate);
+    }
   }
 
   // The whole step for a block in 16-bit: turns the scores into probabilities, and rescales the output if it must.

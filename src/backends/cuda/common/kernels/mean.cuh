@@ -22,6 +22,12 @@ FV_INLINE float normalise(float total, float factor) {
   return 2 * (fabsf(half) <= LARGEST / 2 * (1 + ERROR) ? fminf(fmaxf(half, -LARGEST / 2), LARGEST / 2) : half);
 }
 
+// For a mean of an integer cache's values, which are finite, but have a larger error. A NaN stays one.
+template <int DTYPE>
+FV_INLINE float saturate(float mean) {
+  return fabsf(mean) > LARGEST_OF<DTYPE> ? copysignf(LARGEST_OF<DTYPE>, mean) : mean;
+}
+
 // Lets an epilogue store plain products, and call `normalise` only in the rare case that one was not finite. It sums
 // products of the stored words, which takes one instruction for two words. That sum can also overflow by itself, which
 // only costs the second pass.

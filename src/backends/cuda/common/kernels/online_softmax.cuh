@@ -23,6 +23,12 @@ FV_INLINE float thread_max(const float (&s)[N], int r) {
   return fmaxf(even, odd);
 }
 
+FV_INLINE float max_across_quads(float x) {
+#pragma unroll
+  for (int bit = 4; bit < 32; bit *= 2) x = fmaxf(x, __shfl_xor_sync(ALL_LANES, x, bit));
+  return x;
+}
+
 template <int BIAS>
 struct OnlineSoftmax {
   float row_max[2], row_sum[2];  // The sum covers this thread's columns only
@@ -46,13 +52,14 @@ struct OnlineSoftmax {
   FV_INLINE Shift shift(float rate) const { return {{fmaf(row_max[0], -rate, BIAS), fmaf(row_max[1], -rate, BIAS)}}; }
 
   // Raises `row_max` to the true maximum, and rescales the row sum and the accumulator. Returns the shift for these
-  // scores. Where no shift would be accurate, it subtracts the row max from the scores themselves.
-  template <int N, int M>
+  // scores. Where no shift would be accurate, it subtracts the row max from the scores themselves. A row lies
+  // in a quad, or if the scores are TRANSPOSED in one lane of each quad.
+  template <bool TRANSPOSED = false, int N, int M>
   FV_INLINE Shift raise(float (&s)[N], float (&o)[M], float rate) {
     float base[2], factor[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float raised = fmaxf(quad_max(thread_max(s, r)), row_max[r]);
+      const float raised = fmaxf((TRANSPOSED ? max_across_quads : quad_max)(thread_max(s, r)), row_max[r]);
       base[r] = finite_or_zero(raised);
       factor[r] = fast_exp2((row_max[r] - base[r]) * rate);
       row_sum[r] *= factor[r];

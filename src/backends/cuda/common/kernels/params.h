@@ -225,7 +225,6 @@ struct RoundingParams {
 // See rotation.cu.
 struct RotationParams {
   Array from, to;
-  u64 groups;  // of 32 columns, in all
   u32 rows, heads;
   int columns;  // the caller's
 };

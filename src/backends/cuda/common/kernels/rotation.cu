@@ -1,38 +1,41 @@
 // The passes before and after attention over an integer cache, whose keys and values are stored rotated. See
-// problem/integer_rows.h. A thread takes one group of a head's columns.
+// problem/integer_rows.h. A thread takes one vector of a head's columns.
 //
 // Macros:
 //   ELEMENT  the dtype of the caller's q and output
 #include "backends/cuda/common/kernels/mean.cuh"
-#include "backends/cuda/common/kernels/vectors.cuh"
-#include "dialect.h"
-// This counts on the dialect.
-#include "problem/integer_rows.h"
+#include "backends/cuda/common/kernels/rotation.cuh"
 
-template <int FROM, int TO, class Action>
-FV_INLINE void transform_group(const RotationParams& p, int from_columns, int to_columns, Action transform) {
-  const u32 groups = count_groups(p.columns);
-  const u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (index >= p.groups) return;
-  const Place place = Place::at(index / groups, p.rows, p.heads);
-  const int first = index % groups * kGroupColumns;
-  float x[kGroupColumns];
-  auto& vectors = reinterpret_cast<float(&)[kGroupColumns / VECTOR][VECTOR]>(x);
-#pragma unroll
-  for (int i = 0; i < kGroupColumns / VECTOR; ++i)
-    load_vector<FROM>(vectors[i], p.from, place, first + i * VECTOR, from_columns);
-  transform(x);
-#pragma unroll
-  for (int i = 0; i < kGroupColumns / VECTOR; ++i)
-    store_vector<TO>(p.to, place, first + i * VECTOR, to_columns, vectors[i]);
-}
+// The grid has a column for each token. Threads past a token's last vector have no columns, and only take part in their
+// warp's shuffles.
+struct Vector {
+  Place place;
+  int column, columns, padded_columns;
+
+  FV_INLINE static Vector of_thread(const RotationParams& p) {
+    const u32 per_head = count_groups(p.columns) * (kGroupColumns / VECTOR);
+    const u32 index = blockIdx.y * blockDim.x + threadIdx.x, head = index / per_head;
+    const bool present = head < p.heads;
+    return {{blockIdx.x / p.rows, blockIdx.x % p.rows, head},
+            int(index % per_head * VECTOR),
+            present ? p.columns : 0,
+            present ? int(per_head * VECTOR) : 0};
+  }
+};
 
 extern "C" __global__ void rotate_queries(const __grid_constant__ RotationParams p) {
-  transform_group<ELEMENT, kBfloat16>(p, p.columns, count_groups(p.columns) * kGroupColumns,
-                                      [](float* q) { rotate_query(q); });
+  const Vector own = Vector::of_thread(p);
+  float x[VECTOR];
+  load_rotated<ELEMENT>(x, p.from, own.place, own.column, own.columns);
+  store_vector<kBfloat16>(p.to, own.place, own.column, own.padded_columns, x);
 }
 
 extern "C" __global__ void restore_output(const __grid_constant__ RotationParams p) {
-  transform_group<kBfloat16, ELEMENT>(p, count_groups(p.columns) * kGroupColumns, p.columns,
-                                      [](float* y) { restore_values(y, LARGEST_OF<ELEMENT>); });
+  const Vector own = Vector::of_thread(p);
+  float y[VECTOR];
+  load_vector<kBfloat16>(y, p.from, own.place, own.column, own.padded_columns);
+  restore(y);
+#pragma unroll
+  for (float& value : y) value = saturate<ELEMENT>(value);
+  store_vector<ELEMENT>(p.to, own.place, own.column, own.columns, y);
 }

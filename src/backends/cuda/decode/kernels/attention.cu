@@ -1,239 +1,71 @@
-// Attention forward for a tile of up to 16 rows, which is bound by reading the keys. For sm_80 and later, in 16-bit.
+// Attention forward for a tile of few rows, which is bound by reading the keys. For sm_80 and later, in 16-bit.
 //
-// The warps of a team have the same rows and divide each block of keys. They share nothing until the epilogue, so that
-// none waits for another, and each loads its next keys or values as soon as it has used those before.
+// The warps of a team have the same rows and divide each block of keys. They share no keys, so that none waits for
+// another until the epilogue. float_warp.cuh and integer_warp.cuh have a warp's part.
 //
-// A long decode runs near the speed of a kernel that only reads the pages. What a paged one loses to an unpaged one
-// comes from reading the lengths first, from the combine, and from scattered pages. These were tried, and do not pay:
-//   - Prefetching keys into L2 gains a paged cache nothing measurable, and slows fp8 and unpaged ones.
-//   - An evict-first hint only seems to help, after a benchmark has flushed L2 by writing.
-//   - Loading whole pages by TMA is at most 2% faster.
-//   - On half of the SMs, beside a prefill, prefetching into L2 does not raise an SM's rate of about 40 GB/s.
-//
-// Macros, beside those of scores.cuh, tile.cuh, split_kv/stream_k.cuh and decode/kernels/key_runs.cuh:
+// Macros, beside those of scores.cuh, tile.cuh, split_kv/stream_k.cuh and the warp's files:
 //   ELEMENT, OUTPUT  dtypes
-//   DIM, DIM_V       head sizes, rounded up to 64 or 128
+//   DIM, DIM_V       head sizes, rounded up to multiples of 64
 //   SHARED_BYTES     the shared memory that the launch will ask for
-#include "backends/cuda/common/kernels/carry.cuh"
-#include "backends/cuda/common/kernels/mma.cuh"
-#include "backends/cuda/common/kernels/scores.cuh"
-#include "backends/cuda/common/kernels/split_kv/combine.cuh"
 #include "backends/cuda/decode/kernels/cluster_combine.cuh"
 #include "backends/cuda/decode/kernels/prefetch.cuh"
 #ifdef STORED_VALUES
-#include "backends/cuda/decode/kernels/integer_runs.cuh"
+#include "backends/cuda/decode/kernels/integer_warp.cuh"
 #else
-#include "backends/cuda/decode/kernels/key_runs.cuh"
+#include "backends/cuda/decode/kernels/float_warp.cuh"
 #endif
 
-using Scores = Accumulator<4 * RUN>;
-using Probabilities = OperandA<4 * RUN>;
-using WarpResults = float[WARPS][BLOCK_M][PARTIAL_FLOATS];
-static_assert(BLOCK_M == 16 && BLOCK_N == 4 * RUN * WARPS && TEAMS * sizeof(WarpResults) == SHARED_BYTES, "the plan");
-static_assert(MASK == kAbsent && !DROPOUT && DIM * 2 <= PARTIAL_FLOATS * 4, "macros");
-
-struct Warp {
-  const SplitKvParams& p;
-  const WorkTile work;
-  const int warp, lane;
-  const u32 q;  // where this lane keeps its A operands of Q K^T, until the warp's results take their place
-
-  RunFinder finder;
-  Keys keys;
-  Values values;
-  ScoreRow rows[2];
-  LazySoftmax softmax;
-  Accumulator<DIM_V> o;
-
-  FV_INLINE void reset() {
-    softmax.reset();
-    softmax.unsafe_shift = true;
-#pragma unroll
-    for (float& value : o) value = 0;
-  }
-
-  // `meanwhile` runs while the loads are in flight.
-  template <class Action>
-  FV_INLINE void load_queries(Action meanwhile) {
-    const Tile& t = work.tile;
-    u32 words[2][DIM / 32][4] = {};
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const WorkTile::Place place = work.place(p, lane / 4 + 8 * r);
-      const char* row = address_of<ELEMENT>(p.q, t.batch, t.first_q + place.query, place.head);
-      rows[r] = ScoreRow::at(p, t.batch, place.head, place.index, place.position, t.first_key);
-#pragma unroll
-      for (int k = 0; k < DIM / 16; k += 2) {
-        const int column = Keys::query_column(k);
-        load_words(words[r][k / 2], row + 2 * column, place.present && column < p.dim);
-      }
-    }
-    meanwhile();
-#pragma unroll
-    for (int k = 0; k < DIM / 16; ++k) {
-      const u32 *upper = words[0][k / 2] + k % 2 * 2, *lower = words[1][k / 2] + k % 2 * 2;
-      const auto pair = [](const u32* four, int i) { return int(Keys::query_pair(four, i)); };
-      store_shared(q + k * 32 * 16, {pair(upper, 0), pair(lower, 0), pair(upper, 1), pair(lower, 1)});
-    }
-  }
-
-  FV_INLINE void mma_QKt(Scores& s) const {
-#pragma unroll
-    for (float& score : s) score = 0;
-#pragma unroll
-    for (int k = 0; k < DIM / 16; ++k) {
-      const int4 words = load_shared(q + k * 32 * 16);
-      const u32 a[4] = {u32(words.x), u32(words.y), u32(words.z), u32(words.w)};
-#pragma unroll
-      for (int n = 0; n < Keys::TILES; ++n) {
-        u32 b[2];
-        keys.operand(b, n, k);
-        mma(s + 4 * n, a, b);
-      }
-    }
-  }
-
-  // This lane's run starts at `key`.
-  FV_INLINE void score(Scores& s, int key, float key_scale) const {
-#pragma unroll
-    for (int i = 0; FP8 && i < 2 * RUN; ++i) s[i] *= key_scale;
-
-#pragma unroll
-    for (int n = 0; n < Keys::TILES; ++n) {
-      auto& tile = reinterpret_cast<Accumulator<8>&>(s[4 * n]);
-      const int start = key + 2 * n - first_column();  // undoes the order of keys in key_runs.cuh
-      apply_score_steps(tile, p, rows, start, {});
-      mask_by_position(tile, p, rows, start, {work.tile.keys, work.tile.keys});
-    }
-  }
-
-  template <class Operands>
-  FV_INLINE void accumulate_PV(const Probabilities& probs, const Operands& held) {
-#pragma unroll
-    for (int k = 0; k < RUN / 4; ++k) {
-#pragma unroll
-      for (int n = 0; n < DIM_V / 8; ++n) {
-        const u32 b[2] = {held.pair(n, 4 * k), held.pair(n, 4 * k + 2)};
-        mma(o + 4 * n, probs[k], b);
-      }
-    }
-  }
-
-  // Goes through the blocks from `end` down to `first`.
-  FV_INLINE void mainloop(int first, int end) {
-    const Tile& t = work.tile;
-    const u32 head = work.kv_head(p);
-    const int offset = (4 * warp + lane % 4) * RUN;
-    const auto look_up = [&](int block) { finder.look_up(p, t, block * BLOCK_N + offset, block >= first); };
-    int block = end - 1;
-    look_up(block);
-    const float key_scale = scale_of(p.paging.k, head);
-    Run run;
-    const auto find_block = [&](int next) {
-      run = finder.take(p, t, head);
-      look_up(next - 1);
-    };
-    load_queries([&] {
-      find_block(block);
-      keys.load(p, run);
-      values.load(p, run);
-    });
-
-    Carry<DIM_V / 2> carry;
-    for (bool resumed = false;; resumed = true) {
-      const int stop = max(first, block + 1 - SEGMENT_KEYS / (4 * RUN));
-#pragma unroll 1
-      for (; block >= stop; --block) {
-        Scores s;
-        Probabilities probs;
-        const int count = run.count;
-        auto&& held = values.take();
-        if (Values::LOADS_EARLY) {
-          find_block(block - 1);
-          values.load(p, run);
-        }
-        mma_QKt(s);
-        if (!Values::LOADS_EARLY) find_block(block - 1);
-        keys.load(p, run);
-        score(s, block * BLOCK_N + offset, key_scale);
-        softmax.step(s, o, p.rate, probs);
-        // A weight of 0 would not hide a NaN.
-        if (any_lane(count < RUN)) held.clear_from(count);
-        accumulate_PV(probs, held);
-        if (!Values::LOADS_EARLY) values.load(p, run);
-      }
-      if (resumed) carry.add_to(softmax, o, p.rate);
-      if (block < first) return;
-      carry.keep(softmax, o);
-      reset();
-    }
-  }
-
-  FV_INLINE void write_partial(WarpResults& results) const {
-    const bool bad_page = any_lane(finder.bad);
-    if (bad_page) report_bad_pages(p, work.tile);
-    const bool bad = !check_scales(p, work.kv_head(p)) || bad_page;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const int row = lane / 4 + 8 * r;
-      const float sum = quad_sum(softmax.row_sum[r]);
-      if (work.tile.row + row >= work.tile.rows) continue;
-      float* to = results[warp][row];
-#pragma unroll
-      for (int i = 0; i < DIM_V / 4; ++i)
-        to[Values::column(i / 2, first_column() + i % 2)] = o[i / 2 * 4 + 2 * r + i % 2];
-      to[DIM_V] = softmax.row_max[r];
-      to[DIM_V + 1] = bad ? not_a_number() : sum;
-    }
-  }
-};
+static_assert(TEAMS * sizeof(TeamMemory) == SHARED_BYTES, "the plan");
+static_assert(MASK == kAbsent && !DROPOUT, "macros");
 
 // One warp combines all the warps' results for a row, and stores it as the output or as a partial result.
-FV_INLINE void combine_warps(const SplitKvParams& p, const Split& split, const WarpResults& results, int row) {
+FV_INLINE void combine_warps(const SplitKvParams& p, const Split& split, const TeamMemory& memory, int row) {
   const int lane = threadIdx.x % 32, column = 4 * lane;
-  const auto at = [&](int warp) {
-    return Partial{{results[warp][row] + min(column, DIM_V - 4)}, results[warp][row] + DIM_V};
-  };
   Combined combined;
-  combined.add_batch<WARPS>(at, 0, 1, WARPS, p.rate);
-  float(&o)[4] = combined.o[0];
+  combined.add_batch<WARPS>([&](int warp) { return partial_at(memory.warps[warp].results[row]); }, 0, 1, WARPS, p.rate);
   const float value_scale = scale_of(p.paging.v, split.work.kv_head(p));
 #pragma unroll
-  for (float& value : o) value *= value_scale;
+  for (auto& vector : combined.o) {
+#ifdef QUERY
+    restore(vector);  // It is linear, so partial results can be restored before they are combined.
+#endif
+#pragma unroll
+    for (float& value : vector) value *= value_scale;
+  }
   if (split.partials.count == 1) return combined.store(p, split.work, split.work.place(p, row), column);
   const ClusterCombine cluster = {p};
   float* to = cluster.is_on() ? cluster.place(row, split.number) : split.partials.at(p, row, split.number);
-  if (column < DIM_V) *reinterpret_cast<float4*>(to + column) = {o[0], o[1], o[2], o[3]};
+#pragma unroll
+  for (int j = 0; j < COMBINE_VECTORS; ++j) {
+    const float(&o)[4] = combined.o[j];
+    if (column + 128 * j < DIM_V) *reinterpret_cast<float4*>(to + column + 128 * j) = {o[0], o[1], o[2], o[3]};
+  }
   if (lane == 0) *reinterpret_cast<float2*>(to + DIM_V) = {combined.row_max, combined.sum};
 }
 
-FV_INLINE void await_team(int team) {
-  if (TEAMS == 1) return __syncthreads();
-  asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(32 * WARPS) : "memory");
-}
-
 extern "C" __global__ void __launch_bounds__(32 * WARPS * TEAMS, 1) attention(const __grid_constant__ SplitKvParams p) {
-  extern __shared__ __align__(16) char memory[];
+  extern __shared__ __align__(16) char all_memory[];
   if (PREFIXES) prefetch_last_keys(p);
   admit_combine();
   for_each_split(p, [&](const Split& split) {
-    const u32 in_cta = uniform(threadIdx.x / 32);
-    const int team = TEAMS == 1 ? 0 : in_cta / WARPS, number = in_cta % WARPS, lane = threadIdx.x % 32;
-    WarpResults& results = reinterpret_cast<WarpResults*>(memory)[team];
-    Warp warp = {p, split.work, number, lane, shared_address(results[number]) + 16 * lane};
+    const Member member = Member::of_thread();
+    TeamMemory& memory = reinterpret_cast<TeamMemory*>(all_memory)[member.team];
+    Warp warp = {p, split.work, member, memory};
     const ClusterCombine cluster = {p};
     cluster.announce();
+#ifndef STORED_VALUES  // whose stages reach as far
     if (cluster.is_on()) prefetch_next_keys(p, split);
+#endif
     warp.reset();
     if (split.first < split.end) warp.mainloop(split.first, split.end);
     __syncwarp();
-    warp.write_partial(results);
-    await_team(team);
+    warp.write_partial(memory.warps[member.warp].results);
+    member.await_team();
     cluster.await_start();
     const Tile& t = split.work.tile;
 #pragma unroll 1
-    for (int row = warp.warp; row < min(t.rows - t.row, BLOCK_M); row += WARPS) combine_warps(p, split, results, row);
+    for (int row = member.warp; row < min(t.rows - t.row, BLOCK_M); row += WARPS) combine_warps(p, split, memory, row);
     cluster.finish(split);
-    if (PAGED) await_team(team);
+    if (PAGED) member.await_team();
   });
 }

@@ -2,7 +2,7 @@
 // r % splits, and the others write their partial results into its shared memory.
 #pragma once
 
-#include "backends/cuda/common/kernels/split_kv/combine.cuh"
+#include "backends/cuda/decode/kernels/team.cuh"
 
 #if __CUDA_ARCH__ == 900 && !(PAGED && STREAM_K)
 #include "backends/cuda/common/kernels/sm90/clusters.cuh"
@@ -36,10 +36,7 @@ struct ClusterCombine {
 #pragma unroll 1
     for (int row = split.number + threadIdx.x / 32 * p.splits; row < rows; row += WARPS * p.splits) {
       const float* first = own_place(row, 0);
-      const auto at = [&](u32 number) {
-        return Partial{{first + number * PARTIAL_FLOATS + min(column, DIM_V - 4)},
-                       first + number * PARTIAL_FLOATS + DIM_V};
-      };
+      const auto at = [&](u32 number) { return partial_at(first + number * PARTIAL_FLOATS); };
       Combined combined;
       combined.add_batch<kMostClusterSplits>(at, 0, 1, p.splits, p.rate);
       combined.store(p, split.work, split.work.place(p, row), column);

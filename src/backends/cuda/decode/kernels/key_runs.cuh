@@ -9,6 +9,23 @@
 
 #include "backends/cuda/decode/kernels/runs.cuh"
 
+// `words` stay as they are unless `when`. Each byte is read once, but a hint to keep it out of L1 or L2 slows a long
+// stream.
+#define FV_LOAD_WORDS(when) "{.reg .pred p; setp.ne.b32 p, " when ", 0; @p ld.global.nc.L2::128B"
+FV_INLINE void load_words(u32 (&words)[1], const char* from, bool when) {
+  asm volatile(FV_LOAD_WORDS("%2") ".b32 %0, [%1];}" : "+r"(words[0]) : "l"(from), "r"(int(when)));
+}
+FV_INLINE void load_words(u32 (&words)[2], const char* from, bool when) {
+  asm volatile(FV_LOAD_WORDS("%3") ".v2.b32 {%0, %1}, [%2];}"
+               : "+r"(words[0]), "+r"(words[1])
+               : "l"(from), "r"(int(when)));
+}
+FV_INLINE void load_words(u32 (&words)[4], const char* from, bool when) {
+  asm volatile(FV_LOAD_WORDS("%5") ".v4.b32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+               : "l"(from), "r"(int(when)));
+}
+
 // The B operands of Q K^T. Tile n has keys 2n and 2n + 1 of every run, and lane l of a quad has vectors l, l + 4 and so
 // on.
 struct Keys {
@@ -17,9 +34,8 @@ struct Keys {
 
   FV_INLINE static int column(int vector) { return (4 * vector + threadIdx.x % 4) * PER_VECTOR; }
 
-  // The first of this lane's four columns of q for a slice, and the two pairs that those make.
+  // The first of this lane's four columns of q for a slice.
   FV_INLINE static int query_column(int slice) { return column(slice / SLICES_EACH) + slice % SLICES_EACH * 4; }
-  FV_INLINE static u32 query_pair(const u32* four, int i) { return four[i]; }
 
   FV_INLINE void load(const AttentionParams& p, const Run& own) {
     const int lane = threadIdx.x % 32, first = lane / 4 % 2, count = __shfl_sync(ALL_LANES, own.count, lane / 8);
@@ -119,9 +135,4 @@ template <int ORDER>
 struct ValuesIn : ValueRows {};
 template <>
 struct ValuesIn<kByColumn> : ValueColumns {};
-
-// The product reads these values in the registers that they were loaded into, so the next are loaded after it.
-struct Values : ValuesIn<VALUE_ORDER> {
-  static constexpr bool LOADS_EARLY = false;
-  FV_INLINE Values& take() { return *this; }
-};
+using Values = ValuesIn<VALUE_ORDER>;

@@ -1,34 +1,12 @@
-// Finding a lane's run of neighbouring keys, and loading from it.
+// Finding a lane's run of neighbouring keys.
 //
 // Macros, beside those of stored.cuh:
-//   RUN        keys in a run, 4 or 8; it divides the page size
+//   RUN        keys in a run: a power of two that divides the page size
 //   PAGE_SIZE  optional; it spares the loop a division
 #pragma once
 
 #include "backends/cuda/common/kernels/split_kv/work_tile.cuh"
 #include "backends/cuda/common/kernels/stored.cuh"
-
-// `words` stay as they are unless `when`. Each byte is read once, but a hint to keep it out of L1 or L2 slows a long
-// stream.
-#ifdef STORED_VALUES
-#define FV_FETCH ".L2::256B"  // These rows straddle lines, which the neighbouring heads then find in L2.
-#else
-#define FV_FETCH ".L2::128B"
-#endif
-#define FV_LOAD_WORDS(when) "{.reg .pred p; setp.ne.b32 p, " when ", 0; @p ld.global.nc" FV_FETCH
-FV_INLINE void load_words(u32 (&words)[1], const char* from, bool when) {
-  asm volatile(FV_LOAD_WORDS("%2") ".b32 %0, [%1];}" : "+r"(words[0]) : "l"(from), "r"(int(when)));
-}
-FV_INLINE void load_words(u32 (&words)[2], const char* from, bool when) {
-  asm volatile(FV_LOAD_WORDS("%3") ".v2.b32 {%0, %1}, [%2];}"
-               : "+r"(words[0]), "+r"(words[1])
-               : "l"(from), "r"(int(when)));
-}
-FV_INLINE void load_words(u32 (&words)[4], const char* from, bool when) {
-  asm volatile(FV_LOAD_WORDS("%5") ".v4.b32 {%0, %1, %2, %3}, [%4];}"
-               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-               : "l"(from), "r"(int(when)));
-}
 
 #ifdef PAGE_SIZE
 FV_INLINE u32 page_size(const Paging&) { return PAGE_SIZE; }
@@ -39,6 +17,13 @@ FV_INLINE u32 page_size(const Paging& paging) { return paging.page_size; }
 struct Run {
   const char *k, *v;
   int count;  // of its keys that are there
+
+  FV_INLINE Run of_lane(int lane) const {
+    const auto take = [&](const char* own) {
+      return reinterpret_cast<const char*>(__shfl_sync(ALL_LANES, reinterpret_cast<u64>(own), lane));
+    };
+    return {take(k), take(v), __shfl_sync(ALL_LANES, count, lane)};
+  }
 };
 
 // Finds this lane's run in one block after another. The table is read a block ahead, so that no load waits for it.
@@ -63,5 +48,12 @@ struct RunFinder {
     bad |= count > 0 && !good;
     return {address_of<STORED_BITS>(p.k, page, slot, head), address_of<STORED_BITS>(p.v, page, slot, head),
             good ? count : 0};
+  }
+
+  // Whether the warp has met a bad page.
+  FV_INLINE bool report(const AttentionParams& p, const Tile& t) const {
+    const bool any = any_lane(bad);
+    if (any) report_bad_pages(p, t);
+    return any;
   }
 };

@@ -97,16 +97,7 @@ struct Warp {
   template <class Block>
   FV_INLINE void online_softmax(Scores& s, OperandA<BLOCK_N> (&probs)[ROW_TILES], const Block& key) {
     LazySoftmax::Shift shifts[ROW_TILES];
-    bool stale = false;
-#pragma unroll
-    for (int m = 0; m < ROW_TILES; ++m) {
-      stale |= softmax[m].needs_rescale(s[m], p.rate);
-      shifts[m] = softmax[m].shift(p.rate);
-    }
-    if (ELEMENT == kFloat32 || any_lane(stale)) {
-#pragma unroll
-      for (int m = 0; m < ROW_TILES; ++m) shifts[m] = softmax[m].rescale(s[m], o[m], p.rate);
-    }
+    LazySoftmax::prepare(softmax, s, o, p.rate, shifts);
 #pragma unroll
     for (int m = 0; m < ROW_TILES; ++m) {
       float total[2];

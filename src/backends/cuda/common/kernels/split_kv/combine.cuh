@@ -12,6 +12,14 @@
 #include "backends/cuda/common/kernels/split_kv/row_partials.cuh"
 #include "backends/cuda/common/kernels/split_kv/stream_k.cuh"
 
+FV_INLINE float mean_of(float total, float factor) {
+#ifdef QUERY  // The values are an integer cache's, and have been restored; see decode/kernels/integer_warp.cuh.
+  return saturate<OUTPUT>(total * factor);
+#else
+  return normalise<OUTPUT>(total, factor);
+#endif
+}
+
 // What a lane has combined of a row.
 struct Combined {
   static constexpr int BATCH = COMBINE_VECTORS == 1 ? 6 : COMBINE_VECTORS == 2 ? 3 : 2;
@@ -96,7 +104,7 @@ struct Combined {
 #pragma unroll
       for (int i = 0; i < 4 * COMBINE_VECTORS; ++i) {
         const int at = i / 4 * 128 + i % 4;
-        if (at < count) store_float<OUTPUT>(to + at * step, normalise<OUTPUT>(o[i / 4][i % 4], end.factor));
+        if (at < count) store_float<OUTPUT>(to + at * step, mean_of(o[i / 4][i % 4], end.factor));
       }
     }
     if (work.column + column == 0) store_statistics(p, t.batch, t.first_q + place.query, place.head, end);

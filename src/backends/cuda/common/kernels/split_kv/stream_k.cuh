@@ -8,6 +8,7 @@
 // Macros:
 //   WARPS     of a team
 //   TEAMS     that a CTA has, each of which works by itself; 1 if absent
+//   LINES     that those teams are of, in turn; 1 if absent. Grid column x then has the lines from x * LINES on.
 //   STREAM_K  whether the launch is under it. A kernel that has the registers for both kinds may leave this out.
 #pragma once
 
@@ -17,6 +18,10 @@
 #ifndef TEAMS
 #define TEAMS 1
 #endif
+#ifndef LINES
+#define LINES 1
+#endif
+static_assert(LINES == 1 || !PREFIXES, "the plan");
 
 FV_INLINE bool is_under_stream_k(const SplitKvParams& p) {
 #ifdef STREAM_K
@@ -34,12 +39,13 @@ FV_INLINE void admit_combine() {
 
 struct Line {
   const SplitKvParams& p;
+  u32 number = blockIdx.x;
   bool has_groups = false;  // of sequences that share a prefix
   const u32 per_head = tiles_per_head(p), tiles = p.batch_heads / p.head_groups * per_head;
 
   FV_INLINE WorkTile work_tile(u32 tile) const {
     const u32 batch = tile / per_head, place = per_head - 1 - tile % per_head;
-    return {tile_of<BLOCK_M>(p, batch, blockIdx.x / p.chunks, place, p.pack), int(blockIdx.x % p.chunks * DIM_V)};
+    return {tile_of<BLOCK_M>(p, batch, number / p.chunks, place, p.pack), int(number % p.chunks * DIM_V)};
   }
 
   // A tile's first blocks, which the shared tiles take in its place.
@@ -75,7 +81,7 @@ struct StreamK {
   // The launch may overlap that of a kernel which lists the tiles. With shared prefixes, that one has long ended.
   FV_INLINE static Line await_line(const SplitKvParams& p) {
     if (!PREFIXES) await_earlier_kernel();
-    return {p};
+    return {p, blockIdx.x * LINES + team_in_cta() % LINES};
   }
 
   // The CTAs of a line that take keys. The others end at once, and leave their SMs to a kernel that runs beside this
@@ -130,7 +136,7 @@ struct StreamK {
     u32 total = 0;
 #pragma unroll
     for (const auto& warp : throughs) total += warp[31];
-    const u32 teams = TEAMS * count_ctas(total);
+    const u32 teams = TEAMS / LINES * count_ctas(total);
     shift = min(__clz(total) - 1, 8);
     length = max(((total << shift) + teams - 1) / teams, SHORTEST << shift);
     from = min(team(), teams) * length >> shift;
@@ -146,11 +152,12 @@ struct StreamK {
 
   FV_INLINE u32 team_with(u32 block) const { return (((block + 1) << shift) - 1) / length; }
 
+  FV_INLINE static u32 team_in_cta() { return TEAMS == 1 ? 0 : threadIdx.x / (32 * WARPS); }
   // Within the line.
-  FV_INLINE static u32 team() { return TEAMS == 1 ? blockIdx.y : blockIdx.y * TEAMS + threadIdx.x / (32 * WARPS); }
+  FV_INLINE static u32 team() { return blockIdx.y * (TEAMS / LINES) + team_in_cta() / LINES; }
 
   FV_INLINE void record(u32 place, SplitTile split_tile) const {
-    if (blockIdx.x == 0 && threadIdx.x % (32 * WARPS) == 0) line.p.split_tiles[place] = split_tile;
+    if (line.number == 0 && threadIdx.x % (32 * WARPS) == 0) line.p.split_tiles[place] = split_tile;
   }
 
   // Says where the results of a tile go, which `splits` teams from `first_team` on work on. Only the first and the last
@@ -166,7 +173,7 @@ struct StreamK {
       record(PREFIXES ? tile - 1 : first_team,
              {combined ? splits : 0, first, t.batch, t.row, t.rows, t.first_q, t.bad});
     }
-    return Partials::in_line(p, first, splits, has_prefix);
+    return Partials::in_line(p, first, splits, has_prefix, line.number);
   }
 
   // Gives the next split, if there is one. Without stream-K, the CTA has the one that its place in the grid gives.

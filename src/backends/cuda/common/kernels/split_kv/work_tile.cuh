@@ -73,9 +73,10 @@ struct Partials {
   FV_INLINE static Partials of_splits(const SplitKvParams& p) {
     return {u64(blockIdx.x) * p.splits * BLOCK_M, p.splits, p.splits};
   }
-  // In the room of this grid column's line.
-  FV_INLINE static Partials in_line(const SplitKvParams& p, u32 first, u32 splits, bool has_other_keys = false) {
-    return {u64(blockIdx.x) * p.line_partials + first, splits, splits + has_other_keys};
+  // In the room of a line, which is usually this grid column's.
+  FV_INLINE static Partials in_line(const SplitKvParams& p, u32 first, u32 splits, bool has_other_keys = false,
+                                    u32 line = blockIdx.x) {
+    return {u64(line) * p.line_partials + first, splits, splits + has_other_keys};
   }
 
   FV_INLINE float* at(const SplitKvParams& p, int row, u32 split) const {
