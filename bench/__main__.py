@@ -58,11 +58,12 @@ _MEASUREMENTS: dict[str, Callable[[str], Outcome | list[Outcome]]] = {
 _HOPPER_ONLY = "hopper", "hopper-backward"
 _CPU_ONLY = "cpu", "cpu-backward", "onnx", "cpu-8bit"
 _SUSTAINED = *_HOPPER_ONLY, "general", "general-backward", "vit", "float32"
-_GPU_ONLY = *_SUSTAINED, "deterministic", "flex", "startup", "vllm", "wide"
+_GPU_ONLY = *_SUSTAINED, "deterministic", "flex", "gpu-8bit", "startup", "vllm", "wide"
 # The suites that the README and the performance page quote.
 _FUNCTIONS = "functions", "functions-backward", "functions-overhead", "block-sparse", "documents"
 _JOBS = "model", "patch", "vllm"
-_HEADLINE = *_SUSTAINED, *_CPU_ONLY, *_FUNCTIONS, "peaked", "wide", "flex", "paged", "serving", "overhead", *_JOBS
+_OTHERS = "peaked", "wide", "flex", "paged", "serving", "overhead"
+_HEADLINE = *_SUSTAINED, *_CPU_ONLY, *_FUNCTIONS, *_JOBS, *_OTHERS
 
 
 def _default_suites(device: str) -> list[str]:

@@ -15,7 +15,7 @@ _SAMPLED_KV_HEADS = 2
 _ROWS_AT_ONCE = 512
 TOLERANCES = {torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 _HALF_PRECISION_TOLERANCE = 3e-3
-_8_BIT_TOLERANCE = 0.05
+_8_BIT_TOLERANCES = {"cpu": 0.05, "cuda": 0.08}
 
 # Two sound kernels differ by far less, and a wrong row by far more.
 PEER_TOLERANCE = 0.1
@@ -24,7 +24,7 @@ PEER_TOLERANCE = 0.1
 def tolerance(case: Case) -> float:
     factor = 4 if case.backward else 1  # The rounding of the output reaches the gradients too.
     if case.precision == "8bit":
-        return _8_BIT_TOLERANCE * max(1, case.spread)
+        return _8_BIT_TOLERANCES[case.device] * max(1, case.spread)
     if case.dtype == torch.float32 and case.precision == "half":
         return factor * _HALF_PRECISION_TOLERANCE * max(1, case.spread)
     return factor * TOLERANCES[case.dtype]

@@ -76,7 +76,7 @@ def compare(case: Case, peer: Peer | None, timer: Timer) -> Result:
             if other.results:
                 pairs = zip(results, other.results(), strict=True)
                 gap = max(check.worst_row(ours.float(), theirs.float(), case.backward) for ours, theirs in pairs)
-                if gap > check.PEER_TOLERANCE:
+                if gap > max(check.PEER_TOLERANCE, 2 * check.tolerance(case) * (case.precision == "8bit")):
                     faults.append(f"a row differs from the peer's by {gap:.2g}")
             seconds, peer_seconds = timer([call, other.call])
     must_repeat = case.deterministic or not case.backward

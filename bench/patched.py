@@ -6,8 +6,8 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -60,10 +60,11 @@ class Job:
     make: Callable[[torch.dtype], Step]
     dtype: torch.dtype
     floor: float = 0.99
+    precision: Literal["full", "8bit"] = "full"
 
     @property
     def label(self) -> str:
-        return f"{self.name}, {str(self.dtype).removeprefix('torch.')}"
+        return f"{self.name}, {str(self.dtype).removeprefix('torch.')}" + ", 8 bits" * (self.precision == "8bit")
 
     def step(self, device: str) -> Step:
         torch.manual_seed(0)
@@ -76,9 +77,10 @@ _EVERYWHERE = [
     Job("MiniLM, batch 1 of 32 tokens", _mini_lm, torch.float32),
     Job("MiniLM, batch 1 of 32 tokens", _mini_lm, torch.bfloat16),
 ]
+_WAN = Job("Wan 1.3B, compiled, 32,760 tokens", _wan, torch.bfloat16, 1.08)
 JOBS = {
     "cpu": _EVERYWHERE,
-    "cuda": [Job("Wan 1.3B, compiled, 32,760 tokens", _wan, torch.bfloat16, 1.08), *_EVERYWHERE],
+    "cuda": [_WAN, replace(_WAN, floor=1.35, precision="8bit"), *_EVERYWHERE],
 }
 
 
@@ -97,7 +99,7 @@ def _turn(step: Step, device: str) -> float:
     return best
 
 
-def _in_turn(step: Step, device: str, budget: float) -> tuple[float, float]:
+def _in_turn(job: Job, step: Step, device: str, budget: float) -> tuple[float, float]:
     """The best time under the patch, and the median over the rounds of the time without it over the time with it.
 
     The patch goes on and comes off between the turns, as a program would have it throughout. The two sides' best steps
@@ -107,8 +109,8 @@ def _in_turn(step: Step, device: str, budget: float) -> tuple[float, float]:
     end = time.perf_counter() + budget
     while len(rounds) < _LEAST_ROUNDS or time.perf_counter() < end:
         rounds.append([])
-        for side in foveal.patch, contextlib.nullcontext:
-            with side():
+        for patched in True, False:
+            with foveal.patch(precision=job.precision) if patched else contextlib.nullcontext():
                 rounds[-1].append(_turn(step, device))
     return min(ours for ours, _ in rounds), statistics.median(theirs / ours for ours, theirs in rounds)
 
@@ -119,13 +121,13 @@ def run(device: str, jobs: Sequence[Job] | None = None, budget: float = 3.0) -> 
     parts, figures, failed = [], [], False
     for job in jobs or JOBS[device]:
         name, step = job.label, job.step(device)
-        with foveal.patch() as report:
+        with foveal.patch(precision=job.precision) as report:
             ours = step().float()
         theirs = step().float()
         error = float((ours - theirs).norm() / theirs.norm())
         wrong = not error <= _TOLERANCES[job.dtype] or report.served == 0 or bool(report.skipped)
         failed |= wrong
-        seconds, ratio = _in_turn(step, device, budget)
+        seconds, ratio = _in_turn(job, step, device, budget)
         verdict = f"WRONG: {report}" if wrong else against_floor("ratio", ratio, job.floor)
         say(f"{name:46}{seconds * 1e3:10.3f} ms; off by {error:.1e}  {verdict}")
         parts.append(f"patch, {name}: {verdict}")

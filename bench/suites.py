@@ -86,6 +86,30 @@ def cpu_8bit(device: str) -> list[Table]:
     ]
 
 
+def gpu_8bit(device: str) -> list[Table]:
+    def cases(length: int, *dims: int) -> list[Case]:
+        return [replace(_shape("cuda", length, dim, causal), precision="8bit") for dim in dims for causal in _BOTH]
+
+    cudnn, default = Sdpa("cudnn"), Variant("default", precision="full")
+    plain, causal = cases(4096, 128)
+    others = [case for length in (1024, 1700, 3000) for case in cases(length, 64, 128, 256)] + cases(4096, 72, 96, 160)
+    others += [replace(case, kv_heads=4) for case in cases(1024, 128) + cases(2048, 128)]
+    others += [replace(plain, queries=count, batch=8) for count in (128, 1024, 1500)]
+    others += [replace(plain, batch=1, heads=heads) for heads in (2, 5)] + [replace(plain, key_ranges=True)]
+    others += [replace(cases(16384, 128)[1], window=(width, 0)) for width in (1024, 2048)]
+    others += [replace(causal, batch=1, length=16384, packed=(500, 7000, 884, 8000))]
+    others += [replace(causal, batch=1, length=8192, queries=2048, heads=32, kv_heads=8, page=16)]
+    general = cases(4096, 64, 128, 256) + cases(16384, 64, 128, 256)
+    return [
+        Table("8 bits at 16k", cases(16384, 64, 128), cudnn, lowest_floor=1.9),
+        Table("8 bits at 16k, dim 256", cases(16384, 256), cudnn, lowest_floor=1.6),
+        Table("8 bits at 4k", [plain], cudnn, lowest_floor=1.6),
+        Table("8 bits at 4k, causal", [causal], cudnn, lowest_floor=1.45),
+        Table("8 bits on other shapes", others, default, lowest_floor=0.98),
+        Table("8 bits in the general family", general, default, lowest_floor=1.3, environment=_GENERAL_FAMILY),
+    ]
+
+
 def _onnx_runtime(problem: Problem) -> Contender:
     try:
         from bench.onnx_runtime import fastest
@@ -282,5 +306,5 @@ def regression(device: str) -> list[Table]:
 _FORWARD = hopper, general, wide, vit, float32, cpu, onnx, ragged, peaked, options, flex, decode, paged, overhead
 _BACKWARD = hopper_backward, deterministic, general_backward, cpu_backward, between, model_shapes
 SUITES: dict[str, Callable[[str], list[Table]]] = {
-    suite.__name__.replace("_", "-"): suite for suite in (*_FORWARD, cpu_8bit, *_BACKWARD)
+    suite.__name__.replace("_", "-"): suite for suite in (*_FORWARD, cpu_8bit, gpu_8bit, *_BACKWARD)
 }

@@ -75,7 +75,7 @@ _README: list[Recorded | Fastest] = [
     _vllm("H100, vLLM serving an 8B Llama: 128 requests after one long prompt", "shared"),
     _vllm("The same: prompts of 64k tokens", "long"),
     _vllm("The same: 128 chats", "chat"),
-    _patched("H100, a compiled step of Wan 1.3B at 32k tokens", "h100", "^Wan"),
+    _patched("H100, a compiled step of Wan 1.3B at 32k tokens", "h100", "^Wan.*bfloat16$"),
     _patched("H100, ViT-B/16 at batch 256", "h100", "^ViT"),
     _patched("H100, MiniLM at batch 1", "h100", "^MiniLM"),
     _patched("CPU with AMX, ViT-B/16 at batch 256", "h100-host", "^ViT"),
@@ -155,7 +155,7 @@ _INTEGERS = [
 ]
 
 _PATCHED = [
-    _patched("H100, Wan 1.3B, a compiled step at 32,760 tokens", "h100", "^Wan"),
+    _patched("H100, Wan 1.3B, a compiled step at 32,760 tokens", "h100", "^Wan.*bfloat16$"),
     _patched("H100, ViT-B/16, batch 256", "h100", "^ViT"),
     _patched("H100, MiniLM, one sentence of 32 tokens", "h100", "^MiniLM.* bfloat16"),
     _patched("The same in float32", "h100", "^MiniLM.* float32"),

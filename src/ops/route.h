@@ -53,8 +53,8 @@ class Route {
   }
 
   void attend(const AttentionProblem& problem) const {
-    if (problem.precision == Precision::eight_bit && !on_cpu_ && !checks_only_) {
-      log("passed over 8 bits: only the CPU multiplies in them");
+    if (problem.precision == Precision::eight_bit && metal_ != nullptr && !checks_only_) {
+      log("passed over 8 bits: Metal has no matrix unit for them");
     }
     run(problem, cpu::attention, cuda::attention, metal::attention);
   }

@@ -75,8 +75,10 @@ struct CacheForm {
 
 /// Some of a batch's sequences, which a kernel has chosen. Rows that are in no sequence count as not marked.
 struct Selection {
-  const int* marks = nullptr;  ///< On the device, 0 or 1 for each sequence. If null, all are selected.
-  bool marked = false;         ///< Whether those with a 1 are the selected ones
+  const int* marks = nullptr;  ///< On the device, one for each sequence. If null, all are selected.
+  bool marked = false;         ///< Whether those with a 1 are the selected ones, or those with a 0
+  /// A dense batch is selected whole, by this word on the device, which is all ones or else zero.
+  const uint32_t* whole = nullptr;
 };
 
 /// Key j of a sequence lies in slot j % page of the block that the table lists at j / page.
@@ -89,7 +91,6 @@ struct Paging {
   bool share_prefixes = false;
   /// A GPU takes a packed batch in two passes, each of which has only the sequences with this many queries.
   int64_t least_queries = 0, most_queries = kMaxLength;
-  Selection selection;  ///< Narrows a pass further
 
   /// Only for memory on the host.
   int64_t block(int64_t batch, int64_t column) const {
@@ -154,6 +155,7 @@ struct AttentionProblem {
   std::optional<Paging> paging;
   /// Set only for a backward pass, or for a paged call, where no sequence's result may then depend on another's.
   bool deterministic = false;
+  Selection selection;     ///< Only set by a GPU back end, to narrow a pass of its own
   uint32_t fault_tag = 0;  ///< See Route::fault_tag
 
   /// The score and mask functions, if there is either. It outlives the call. The score function comes after the presets

@@ -202,6 +202,29 @@ def test_the_block_mask_builders_compile(architecture, variant):
         assert int(re.search(r"(\d+) bytes stack frame", report)[1]) <= 32  # ptxas may spill a few words for occupancy.
 
 
+@pytest.mark.parametrize(
+    ("architecture", "variant"),
+    [
+        (90, {"dim": 128}),
+        (90, {"dim": 64, "dtype": "float16", "window": 3000, "cache": ("float16", 16, False)}),
+        (90, {"dim": 256, "causal": 1}),
+        (90, {"dim": 128, "functions": "documents"}),
+        (90, {"dim": 190, "dim_v": 125, "misalignment": 2}),
+        (80, {"dim": 128}),
+        (89, {"dim": 256, "dtype": "float16", "functions": "documents"}),
+        (120, {"dim": 64, "cache": ("bfloat16", 16, False)}),
+    ],
+    ids=str,
+)
+def test_the_8_bit_kernels_compile(architecture, variant, tmp_path):
+    kernels = _cuda_compiler.eight_bit(*arguments(architecture, variant, "hopper" if architecture == 90 else "general"))
+    for report, _ in kernels:
+        assert_clean(report)
+    loop = sass.main_loop(kernels[0][1], tmp_path)
+    assert ("QGMMA" if architecture == 90 else "IMMA") in loop
+    assert loop.count("LDL") + loop.count("STL") <= (0 if architecture == 90 else len(loop) / 50)
+
+
 DECODE = {"batch": 64, "seq_q": 1, "dim": 128}
 MLA = {"dim": 576, "dim_v": 512, "values_in_keys": True}
 

@@ -170,6 +170,28 @@ void bind(nb::module_& module) {
         compile(cuda::embedded_source("backends/cuda/common/kernels/gather.cu"), plan->defines, limits.architecture),
         compile(*plan->attention.source, plan->attention.defines, limits.architecture));
   });
+  module.def("eight_bit", [](const nb::dict& fields, const nb::tuple& device, const std::string& family) {
+    const runtime::Limits limits = make_limits(device);
+    AttentionProblem problem = make_problem(fields);
+    if (fields.contains("cache")) {
+      add_paging(problem, nb::cast<nb::tuple>(fields["cache"]));
+      problem.paging->blocks = problem.batch * problem.seq_k;
+      problem.cu_seqlens_q.data = problem.q.data;
+    }
+    const auto functions = make_functions(fields, problem, /*backward=*/false);
+    if (functions) problem.variant = &*functions;
+    const auto plan = cuda::plan_8bit(problem, {}, limits, {family});
+    if (!plan) throw std::invalid_argument("the problem stays in 16 bits");
+    const auto shared = [&](const std::string& file, const runtime::Defines& defines) {
+      return compile(cuda::embedded_source("backends/cuda/common/kernels/eight_bit/" + file), defines,
+                     limits.architecture);
+    };
+    nb::list kernels;
+    kernels.append(compile(*plan->source, plan->defines, limits.architecture));
+    kernels.append(shared("quantize.cu", plan->quantizing_defines));
+    if (plan->device_decides) kernels.append(shared("place.cu", plan->defines));
+    return kernels;
+  });
   module.def("backward", [](const nb::dict& fields, const nb::tuple& device, const std::string& family) {
     const runtime::Limits limits = make_limits(device);
     BackwardProblem problem = make_backward_problem(fields);

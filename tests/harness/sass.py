@@ -43,7 +43,9 @@ def _loops(cubin, folder, wanted):
 
 def main_loop(cubin, folder):
     """The opcodes of the shortest loop that has both matrix products and exponentials."""
-    return min(_loops(cubin, folder, lambda loop: {"HMMA", "HGMMA"} & loop and "MUFU" in loop), key=len)
+    return min(
+        _loops(cubin, folder, lambda loop: {"HMMA", "HGMMA", "IMMA", "IGMMA"} & loop and "MUFU" in loop), key=len
+    )
 
 
 def product_loops(cubin, folder):

@@ -76,8 +76,8 @@ def attention(
             tensors, which get gradients.
         mask_mod: (b, h, q_idx, kv_idx) gives whether a key is visible. Blocks that it hides are skipped.
         block_mask: From foveal's `create_block_mask` or torch's. It applies on top of mask_mod.
-        precision: "half" lets float32 inputs be rounded to float16 for the matrix units. "8bit" lets the CPU multiply
-            in 8 bits where that is faster, in a call that needs no gradient.
+        precision: "half" lets float32 inputs be rounded to float16 for the matrix units. "8bit" lets the CPU and CUDA
+            multiply in 8 bits where that is faster, in a call that needs no gradient.
         deterministic: Makes the gradients repeat bit for bit. So does torch's deterministic mode.
         return_lse: Also returns each row's log-sum-exp, float32 [batch, heads, seq_q].
         out: Where to write the output, in a call that needs no gradient.

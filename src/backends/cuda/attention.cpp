@@ -16,20 +16,45 @@ namespace {
 
 void attend(Call& call, const AttentionProblem& problem);
 
+/// Launches `plan`, or a faster form of it. Returns what the log calls that.
+std::string launch_pass(Call& call, const AttentionProblem& pass, const Plan& plan, const Overrides& overrides) {
+  if (std::optional<GatherPlan> gather = plan_gather(pass, plan, call.limits(), overrides)) {
+    launch_gathered(call, pass, plan, *gather);
+    return describe(gather->gathered, gather->attention) + ", gathered";
+  }
+  if (const std::optional<SharingPlan> sharing = plan_sharing(pass, plan, call.limits(), overrides)) {
+    launch_sharing(call, pass, *sharing);
+    return describe(pass, plan) + describe(*sharing);
+  }
+  plan.family->forward.launch(call, pass, plan);
+  return describe(pass, plan);
+}
+
+/// Likewise. Sequences that the device finds unfit for 8 bits get the `usual` plan.
+std::string launch_8bit(Call& call, AttentionProblem pass, EightBitPlan& plan, const Plan& usual,
+                        const Overrides& overrides) {
+  if (plan.device_decides) {
+    place_sequences(call, pass, plan);
+    const abi::Placement& placement = plan.placement;
+    pass.selection = {placement.marks, false, &placement.totals->tile_limits[0]};
+    launch_pass(call, pass, usual, overrides);
+    pass.selection = {placement.marks, true, &placement.totals->tile_limits[1]};
+  }
+  plan.family->eight_bit.launch(call, pass, plan);
+  return describe(pass, plan) + (plan.device_decides ? " 8bit where faster" : " 8bit");
+}
+
 /// `whole` is the caller's problem.
 void run_pass(Call& call, const AttentionProblem& whole, const AttentionProblem& pass, bool rotates = false) {
   const Overrides overrides = {setting("FOVEAL_CUDA_FAMILY"), forced_tiles(), /*quiet=*/call.is_rehearsal()};
   Plan plan = plan_attention(pass, call.limits(), overrides);
   if (rotates) rotate_in_kernel(pass, plan);
   if (is_new_configuration(call, pass, plan)) precompile(call, whole, attend);
-  if (std::optional<GatherPlan> gather = plan_gather(pass, plan, call.limits(), overrides)) {
-    if (!call.is_rehearsal()) note_kernel(describe(gather->gathered, gather->attention) + ", gathered");
-    return launch_gathered(call, pass, plan, *gather);
-  }
-  const std::optional<SharingPlan> sharing = plan_sharing(pass, plan, call.limits(), overrides);
-  if (!call.is_rehearsal()) note_kernel(sharing ? describe(pass, plan) + describe(*sharing) : describe(pass, plan));
-  if (sharing) return launch_sharing(call, pass, *sharing);
-  plan.family->forward.launch(call, pass, plan);
+  std::optional<EightBitPlan> eight_bit;
+  if (pass.precision == Precision::eight_bit) eight_bit = plan_8bit(pass, plan, call.limits(), overrides);
+  const std::string kernel =
+      eight_bit ? launch_8bit(call, pass, *eight_bit, plan, overrides) : launch_pass(call, pass, plan, overrides);
+  if (!call.is_rehearsal()) note_kernel(kernel);
 }
 
 void run_passes(Call& call, const AttentionProblem& whole, const AttentionProblem& problem, bool rotates = false) {

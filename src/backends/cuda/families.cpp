@@ -37,7 +37,8 @@ const Family* first_to_take(Kernels Family::*kernels, Request& request, std::str
 }
 
 template <class Kernels>
-void log_passed_over(Kernels Family::*kernels, Request request, std::string_view forced, const Family* chosen) {
+void log_passed_over(Kernels Family::*kernels, Request request, std::string_view forced, const Family* chosen,
+                     std::string_view suffix = {}) {
   request.explains = true;
   for (const Family* family : kFamilies) {
     if (family == chosen) return;
@@ -45,7 +46,7 @@ void log_passed_over(Kernels Family::*kernels, Request request, std::string_view
     if (why_not == nullptr) continue;
     const bool allowed = forced.empty() || family->forced_by == forced;
     const Reason reason = allowed ? why_not(request) : concat("FOVEAL_CUDA_FAMILY is ", forced);
-    log(concat("passed over cuda ", family->name, ": ", reason.value_or("")));
+    log(concat("passed over cuda ", family->name, suffix, ": ", reason.value_or("")));
   }
 }
 
@@ -66,7 +67,9 @@ const Family& choose_family(Kernels Family::*kernels, Request& request, std::str
   if (!forced.empty()) check_forced(forced);
   const Family* family = first_to_take(kernels, request, forced);
   // Nearly every paged batch has a pass for its decodes, so a family for prefill could not be forced without this.
-  if (family == nullptr && is_pass_of_few_queries(request.problem)) {
+  // Likewise its 8-bit kernel, which takes problems that its other one does not.
+  if (family == nullptr &&
+      (is_pass_of_few_queries(request.problem) || request.problem.precision == Precision::eight_bit)) {
     forced = {};
     family = first_to_take(kernels, request, forced);
   }
@@ -82,6 +85,23 @@ Plan plan_attention(const AttentionProblem& problem, const runtime::Limits& limi
   const Family& family = choose_family(&Family::forward, request, overrides.family, overrides.quiet);
   Plan plan = family.forward.plan(request);
   plan.family = &family;
+  return plan;
+}
+
+std::optional<EightBitPlan> plan_8bit(const AttentionProblem& problem, const Plan& usual, const runtime::Limits& limits,
+                                      const Overrides& overrides) {
+  const bool logs = !overrides.quiet && logging();
+  Request request = {problem, limits, overrides.tiles};
+  const Family* family = first_to_take(&Family::eight_bit, request, overrides.family);
+  if (logs) log_passed_over(&Family::eight_bit, request, overrides.family, family, " 8bit");
+  if (family == nullptr) return std::nullopt;
+  EightBitPlan plan = family->eight_bit.plan(request);
+  const int64_t tiles = count_tiles(problem, plan.design);
+  if (!request.forced && (usual.splits > 1 || usual.stream_k_ctas > 0) && tiles < limits.processors * plan.resident) {
+    if (logs) log(concat("passed over cuda ", family->name, " 8bit: has no split-KV, which ", tiles, " tiles need"));
+    return std::nullopt;
+  }
+  plan.family = family;
   return plan;
 }
 

@@ -38,7 +38,8 @@ AttentionProblem over_scratch(const AttentionProblem& problem, int64_t pages) {
   return gathered;
 }
 
-/// Returns a word for each sequence, which is 1 if it was gathered.
+/// Returns a word for each sequence, which is 1 if it was gathered and 0 if it is left. Any selection is of the
+/// unmarked.
 const int* gather_prompts(Call& call, const AttentionProblem& problem, GatherPlan& gather) {
   AttentionProblem& to = gather.gathered;
   Paging& paging = *to.paging;
@@ -53,6 +54,7 @@ const int* gather_prompts(Call& call, const AttentionProblem& problem, GatherPla
                                     .paging = to_abi(*problem.paging),
                                     .cu_seqlens_q = to_abi(problem.cu_seqlens_q),
                                     .faults = {call.fault_log(), call.fault_tag(problem.fault_tag)},
+                                    .taken_already = problem.selection.marks,
                                     .gathered = gathered,
                                     .table = gathered + problem.batch,
                                     .table_columns = static_cast<int>(paging.table.batch_stride),
@@ -82,9 +84,10 @@ std::optional<GatherPlan> plan_gather(const AttentionProblem& problem, const Pla
       std::max(ceil_div(plan.rows_to_gather * problem.kv_heads, problem.heads), kFewQueries + 1);
   const int64_t pages = count_pages(problem, least_queries);
   if (pages == 0) return std::nullopt;
-  GatherPlan gather = {.gathered = over_scratch(problem, pages),
-                       .least_queries = least_queries,
-                       .takes_all = problem.batch == 1 && pages * kPage >= problem.seq_k};
+  GatherPlan gather = {
+      .gathered = over_scratch(problem, pages),
+      .least_queries = least_queries,
+      .takes_all = problem.batch == 1 && problem.selection.marks == nullptr && pages * kPage >= problem.seq_k};
   gather.attention = plan_attention(gather.gathered, limits, {.family = overrides.family, .quiet = true});
   if (gather.attention.rows_to_gather != 0) return std::nullopt;
   // fp8 is widened exactly, and so still needs its scales.
@@ -97,9 +100,9 @@ std::optional<GatherPlan> plan_gather(const AttentionProblem& problem, const Pla
 void launch_gathered(Call& call, const AttentionProblem& problem, const Plan& plan, GatherPlan& gather) {
   const int* gathered = gather_prompts(call, problem, gather);
   if (!gather.takes_all) {
-    gather.gathered.paging->selection = {gathered, true};
+    gather.gathered.selection = {gathered, true};
     AttentionProblem rest = problem;
-    rest.paging->selection = {gathered, false};
+    rest.selection = {gathered, false};
     plan.family->forward.launch(call, rest, plan);
   }
   gather.attention.family->forward.launch(call, gather.gathered, gather.attention);

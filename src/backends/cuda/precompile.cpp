@@ -64,7 +64,7 @@ bool is_new_configuration(Call& call, const AttentionProblem& problem, const Pla
   size_t digest = std::hash<std::string>()(plan.defines.text());
   for (const int64_t number : {problem.heads, problem.kv_heads, problem.dim, problem.dim_v, paging.page,
                                static_cast<int64_t>(paging.table.dtype), static_cast<int64_t>(paging.share_prefixes),
-                               static_cast<int64_t>(problem.deterministic)}) {
+                               static_cast<int64_t>(problem.deterministic), static_cast<int64_t>(problem.precision)}) {
     digest = (digest ^ number) * constants::kSplitMixFirst;
   }
   return call.meets_for_first_time(digest);

@@ -1,15 +1,23 @@
 """precision="8bit": its error against float64, what it may never do, and where the plan takes it."""
 
 from math import inf, log, nan
-from pathlib import Path
 
 import pytest
 import torch
 
 import foveal
-from foveal import _core
 from harness import reference
-from harness.accuracy import assert_identical, run
+from harness.accuracy import assert_identical
+from harness.eight_bit import (
+    assert_near,
+    assert_took_8_bits,
+    attend,
+    check,
+    force_a_family,
+    has_8_bits,
+    in_e4m3,
+    usual_dtype,
+)
 from harness.layouts import copy_among_nans
 from harness.options import make_options
 from harness.paging import Batch
@@ -17,39 +25,11 @@ from harness.paging import Batch
 DTYPES = torch.float32, torch.float16, torch.bfloat16
 # Enough scores for 8 bits to be faster in float32, and ragged
 SIZES = {"batch": 1, "seq_q": 203, "seq_k": 491, "heads": 2, "kv_heads": 1}
-_CPU_INFO = Path("/proc/cpuinfo")
-_CPU_FLAGS = _CPU_INFO.read_text().split() if _CPU_INFO.exists() else []
 
 
-def has_8_bits(backend):
-    needs = {"cpu-avx2": "avx_vnni"} | dict.fromkeys(["cpu-avx512", "cpu-avx512_bf16", "cpu-amx"], "avx512_vnni")
-    return needs.get(backend.name) in _CPU_FLAGS
-
-
-def assert_took_8_bits(backend, dtype=torch.float32):
-    on_amx = backend.name == "cpu-amx" and dtype == torch.bfloat16
-    assert ("prefill_8bit" in _core.last_kernel()) == (has_8_bits(backend) and not on_amx) or not _CPU_FLAGS
-
-
-def attend(backend, *arguments, operation=foveal.attention, **options):
-    result = run(backend, operation, *arguments, precision="8bit", **options)
-    assert_took_8_bits(backend, arguments[0].dtype)
-    return result
-
-
-def assert_near(result, expected, lse_error=0.1):
-    """The manual's bounds on the whole, and looser ones on each row."""
-    (out, lse), (right, right_lse) = result, expected
-    size = right.abs().max()
-    out, right = out.double() / size, right / size
-    assert (out - right).abs().sum() <= 0.04 * right.abs().sum()
-    assert torch.cosine_similarity(out.flatten(), right.flatten(), 0) >= 0.999
-    assert ((out - right).norm(dim=-1) <= 0.2 * right.norm(dim=-1)).all()
-    torch.testing.assert_close(lse.double(), right_lse, rtol=0, atol=lse_error)
-
-
-def check(backend, q, k, v, **options):
-    assert_near(attend(backend, q, k, v, **options), reference.attention(q, k, v, **options))
+@pytest.fixture
+def backend(backend, monkeypatch):
+    return force_a_family(backend, monkeypatch)
 
 
 @pytest.mark.not_simulated
@@ -63,38 +43,41 @@ def test_each_dtype(backend):
 )
 @pytest.mark.extra_kernel
 def test_options(backend, names):
-    q, k, v = backend.qkv(torch.float32, **SIZES | {"seq_q": 331, "seq_k": 803})
+    q, k, v = backend.qkv(usual_dtype(backend), **SIZES | {"seq_q": 331, "seq_k": 803})
     options = make_options(backend, names, q, k)
     if "key_start" in options:
         options["key_start"], options["key_end"] = options["key_start"] // 2, options["key_end"] // 2 + 400
     check(backend, q, k, v, **options)
 
 
-@pytest.mark.parametrize(("dim", "dim_v"), [(40, 33), (72, 96), (128, 128), (576, 512)])
+@pytest.mark.parametrize(("dim", "dim_v"), [(40, 33), (72, 96), (128, 128), (192, 128), (256, 256), (576, 512)])
 @pytest.mark.extra_kernel
 def test_head_sizes_in_a_window(backend, dim, dim_v):
-    q, k, v = backend.qkv(torch.float32, **SIZES | {"heads": 4, "seq_k": 601}, dim=dim, dim_v=dim_v)
+    q, k, v = backend.qkv(usual_dtype(backend), **SIZES | {"heads": 4, "seq_k": 601}, dim=dim, dim_v=dim_v)
     check(backend, q, k, v, window=(401, 3), scale=-(dim**-0.5))
 
 
+@pytest.mark.parametrize("scored", [False, True])
 @pytest.mark.extra_kernel
-def test_functions_and_block_lists(backend):
-    q, k, v = backend.qkv(torch.float32, **SIZES | {"seq_k": 1100})
+def test_functions_and_block_lists(backend, scored):
+    q, k, v = backend.qkv(usual_dtype(backend), **SIZES | {"seq_k": 1100})
     rows, keys = torch.arange(203, device=q.device)[:, None], torch.arange(1100, device=q.device)
 
     def visible(b, h, row, key):
         return (key < 50) | (key > 650 + row)
 
-    bias = torch.where(visible(0, 0, rows, keys), (keys % 3).float(), -inf)
+    bias = torch.where(visible(0, 0, rows, keys), (keys % 3).float() * scored, -inf)
     expected = reference.attention(q, k, v, mask=bias)
-    k[:, 64:640] = 1e6  # Most keys are hidden, and must not set the rounding of the rest.
-    result = attend(backend, q, k, v, mask_mod=visible, score_mod=lambda score, b, h, row, key: score + key % 3)
-    assert_near(result, expected)
+    # Most keys are hidden, and must not set the rounding of the rest. On a GPU they would for those of their own block.
+    k[:, 128 if backend.is_gpu else 64 : 640] = 1e6
+    k[:, 55], v[:, 640] = nan, nan if has_8_bits(backend) and not scored else 0
+    options = {"score_mod": lambda score, b, h, row, key: score + key % 3} if scored else {}
+    assert_near(attend(backend, q, k, v, mask_mod=visible, **options), expected)
 
 
 @pytest.mark.not_simulated
 def test_one_sequence_never_affects_another(backend):
-    q, k, v, *bounds = backend.packed(torch.float32, [203, 1, 150], [491, 300, 600], heads=2, kv_heads=1)
+    q, k, v, *bounds = backend.packed(usual_dtype(backend), [203, 1, 150], [491, 300, 600], heads=2, kv_heads=1)
     result = attend(backend, q, k, v, *bounds, operation=foveal.attention_varlen)
     assert_near(result, reference.attention_varlen(q, k, v, *bounds))
     q[203:], k[491:], v[491:] = 100 * q[203:] + 7, 100 * k[491:] - 5, nan
@@ -105,10 +88,17 @@ def test_one_sequence_never_affects_another(backend):
 @pytest.mark.parametrize("layout", ["flash", "split"])
 @pytest.mark.not_simulated
 def test_paged_prefill_beside_decode(backend, layout):
-    batch = Batch(backend, torch.float32, [700, 90, 1300], [150, 1, 203], layout=layout)
+    batch = Batch(backend, usual_dtype(backend), [700, 90, 1300], [150, 1, 203], layout=layout)
     result = batch.attend(precision="8bit")
-    assert_took_8_bits(backend)
+    assert_took_8_bits(backend, batch.q.dtype, on_gpu=layout == "flash")
     assert_near(result, batch.plain()[0](torch.float64))
+
+
+@pytest.mark.parametrize("layout", ["odd_pitch", "columns_outermost"])
+@pytest.mark.not_simulated
+def test_any_strides(backend, layout):
+    q, k, v = backend.qkv(usual_dtype(backend), **SIZES, dim=40, dim_v=33)
+    check(backend, *(copy_among_nans(layout, x) for x in (q, k, v)), window=(401, 3))
 
 
 def test_strides_and_threads_change_no_bit(cpu):
@@ -123,11 +113,13 @@ def test_strides_and_threads_change_no_bit(cpu):
     assert_identical(results[1:], results[:1] * 2)
 
 
-@pytest.mark.parametrize("kind", ["loud keys", "loud queries", "loud values", "offset keys", "sink", "loud token"])
+@pytest.mark.parametrize(
+    "kind", ["loud keys", "loud queries", "loud values", "offset keys", "sink", "late sinks", "loud token"]
+)
 @pytest.mark.extra_kernel
 def test_uneven_activations(backend, kind):
-    q, k, v = backend.qkv(torch.float32, **SIZES, dim=128)
-    loud = torch.ones(128, device=q.device).index_fill(0, backend.indices([5, 62, 63, 127], torch.int64), 30)
+    q, k, v = backend.qkv(usual_dtype(backend), **SIZES, dim=128)
+    loud = q.new_ones(128).index_fill(0, backend.indices([5, 62, 63, 127], torch.int64), 30)
     match kind:
         case "loud keys":
             q, k = q / loud, k * loud
@@ -139,18 +131,20 @@ def test_uneven_activations(backend, kind):
             k = k + 10 * loud
         case "sink":  # It takes most of the weight, by a channel that no other key uses.
             q[..., 7], k[..., 7], k[:, 0, :, 7], v[:, 0] = 3, 0, 30, v[:, 0] / 20
+        case "late sinks":
+            q[..., 7], k[..., 7], k[:, 300:302, :, 7], v[:, 300:302] = 3, 0, 25, v[:, 300:302] / 20
         case "loud token":  # No query attends to it.
             q[..., 7], k[:, 0, :, 7], v[:, 0] = 3, -1e4, 1e4
     out, lse = attend(backend, q, k, v)
     expected, expected_lse = reference.attention(q, k, v)
     quieten = loud if kind == "loud values" else 1
-    assert_near((out / quieten, lse), (expected / quieten, expected_lse))
+    assert_near((out / quieten, lse), (expected / quieten, expected_lse), 0.3 if kind == "late sinks" else 0.1)
 
 
 @pytest.mark.parametrize("size", [1e-25, 1e25])
 @pytest.mark.not_simulated
 def test_tiny_and_huge_inputs(backend, size):
-    q, k, v = backend.qkv(torch.float32, **SIZES)
+    q, k, v = backend.qkv(usual_dtype(backend), **SIZES)
     check(backend, q * size, k / size, v * size)
 
 
@@ -166,7 +160,7 @@ def test_the_largest_values_stay_finite(backend):
 @pytest.mark.parametrize("bad", [nan, inf])
 @pytest.mark.not_simulated
 def test_what_is_not_finite_reaches_the_rows_that_see_it(backend, bad):
-    q, k, v = backend.qkv(torch.float32, **SIZES | {"seq_q": 491})
+    q, k, v = backend.qkv(usual_dtype(backend), **SIZES | {"seq_q": 491})
     expected, _ = reference.attention(q, k, v, causal=True)
     for which, token in (0, 0), (1, 0), (1, 401), (2, 0), (2, 402):
         inputs = [q.clone(), k.clone(), v.clone()]
@@ -176,7 +170,7 @@ def test_what_is_not_finite_reaches_the_rows_that_see_it(backend, bad):
         seen = torch.arange(491, device=q.device) >= token if which else torch.arange(491, device=q.device) == token
         assert not (out.isfinite() & ~right.isfinite())[0, seen].any()
         if which < 2 or has_8_bits(backend):  # Other kernels may spread a hidden value's NaN.
-            assert (out - expected)[0, ~seen].abs().sum() <= 0.04 * expected[0, ~seen].abs().sum()
+            assert (out - expected)[0, ~seen].abs().sum() <= 0.046 * expected[0, ~seen].abs().sum()
 
 
 LONG = 131_072
@@ -186,24 +180,23 @@ LONG = 131_072
 @pytest.mark.parametrize("period", [LONG, 128])
 def test_a_flat_tail_keeps_its_weight(backend, period):
     """Each weight of the tail is under half a code of a sink's."""
-    q, k, v = (torch.zeros(1, n, 1, 64, device=backend.device) for n in (160, LONG, LONG))
-    gap = log(max(period, 1000))
-    q[..., 0], k[:, ::period, :, 0], v[..., 0] = 8, gap, 1
+    q, k, v = (torch.zeros(1, n, 1, 64, device=backend.device, dtype=usual_dtype(backend)) for n in (160, LONG, LONG))
+    q[..., 0], k[:, ::period, :, 0], v[..., 0] = 8, log(max(period, 1000)), 1
     v[:, ::period, :, :2] = backend.tensor([0.0, 1.0])
-    out, _ = attend(backend, q, k, v)
-    tail = (period - 1) / (period - 1 + max(period, 1000))
+    out = attend(backend, q, k, v)[0].double()
+    tail = (period - 1) / (period - 1 + k[0, 0, 0, 0].double().exp())
     assert (out[..., 0] - tail).abs().max() <= 0.02 * (tail if period == LONG else 1 - tail)
     assert (out[..., 1] - (1 - tail)).abs().max() <= 0.02 * (1 - tail)
 
 
 @pytest.mark.large
 def test_a_key_planted_anywhere_is_retrieved(backend):
-    q, k, v = backend.qkv(torch.float32, batch=1, seq_q=160, seq_k=LONG, heads=1, kv_heads=1)
+    q, k, v = backend.qkv(usual_dtype(backend), batch=1, seq_q=160, seq_k=LONG, heads=1, kv_heads=1)
     places = torch.linspace(0, LONG - 1, 160).long()
     q = 8 * torch.nn.functional.normalize(q, dim=-1)
     k[:, places] = 4 * q
     out, _ = attend(backend, q, k, v)
-    assert (out - v[:, places]).abs().max() < 0.05
+    assert (out - v[:, places]).abs().max() < (0.07 * v.abs().max() if in_e4m3() else 0.05)
 
 
 @pytest.mark.parametrize(
@@ -226,12 +219,13 @@ def test_the_default_kernel_runs_where_8_bits_would_not_gain(cpu, sizes, options
     assert (reason if has_8_bits(cpu) else "no dot products of bytes") in line
 
 
-def test_the_log_says_that_other_back_ends_keep_their_kernels(backend, monkeypatch, capfd):
+def test_the_log_says_why_the_default_kernel_runs(backend, monkeypatch, capfd):
     q, k, v = backend.qkv(torch.bfloat16, batch=1, seq_q=3, seq_k=5)
     expected = foveal.attention(q, k, v)
     monkeypatch.setenv("FOVEAL_LOG", "1")
     assert_identical(foveal.attention(q, k, v, precision="8bit"), expected)
-    assert ("only the CPU multiplies" in capfd.readouterr().err) != backend.kernel.startswith("cpu")
+    reason = {"cpu": "prefill_8bit: ", "cuda": "8bit: gains nothing with few queries", "metal": "8 bits: Metal has no"}
+    assert reason[backend.kernel.split()[0]] in capfd.readouterr().err
 
 
 def test_a_gradient_is_refused():

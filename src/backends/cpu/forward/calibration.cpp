@@ -92,6 +92,11 @@ class Sample {
   int count_ = 0;
 };
 
+float median(Channels channels, int64_t count) {
+  std::nth_element(channels.begin(), channels.begin() + count / 2, channels.begin() + count);
+  return channels[count / 2];
+}
+
 /// Only among the keys that the block lists leave visible, since the others may hold anything.
 void sample_keys(Mainloop& loop, Sample& keys, Sample& values) {
   const SequencePlan& plan = *loop.work.plan;
@@ -129,19 +134,21 @@ void calibrate(Mainloop& loop, Calibration& calibration) {
   keys.centre(calibration.key_centre);
   keys.centre(calibration.key_centre);
 
+  // A sink that the sample missed may be the only key to use a channel, so none is turned up far beyond the others.
+  constexpr float kQuietestKeys = 1.0f / 32;
   const Channels query_power = queries.relative_power(), key_power = keys.relative_power();
+  const float least_key_power = kQuietestKeys * median(key_power, dim);
   for (int64_t c = 0; c < padded_columns(dim); ++c) {
     // The signs keep a token whose channels are alike from being mixed into a single loud one.
-    const float factor = std::sqrt(std::sqrt(key_power[c] / query_power[c]));
+    const float factor = std::sqrt(std::sqrt(std::max(key_power[c], least_key_power) / query_power[c]));
     calibration.query_factors[c] = scramble(c) >> 31 == 0 ? factor : -factor;
     calibration.key_factors[c] = 1 / calibration.query_factors[c];
   }
 
   const Channels value_power = values.relative_power();
-  Channels sorted = value_power;
-  std::nth_element(sorted.begin(), sorted.begin() + dim_v / 2, sorted.begin() + dim_v);
+  const float usual_power = median(value_power, dim_v);
   for (int64_t c = 0; c < padded_columns(dim_v); ++c) {
-    calibration.value_factors[c] = std::sqrt(std::min(1.0f, sorted[dim_v / 2] / value_power[c]));
+    calibration.value_factors[c] = std::sqrt(std::min(1.0f, usual_power / value_power[c]));
   }
 }
 

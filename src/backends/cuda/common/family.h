@@ -33,6 +33,8 @@ struct Request {
   }
 };
 
+struct EightBitPlan;
+
 /// `why_not` and `plan` are pure functions, and need no GPU. A family leaves null the kernels that it lacks.
 struct Family {
   struct Forward {
@@ -40,6 +42,13 @@ struct Family {
     /// Throws std::invalid_argument if forced tiles do not fit.
     Plan (*plan)(const Request& request) = nullptr;
     void (*launch)(Call& call, const AttentionProblem& problem, const Plan& plan) = nullptr;
+  };
+
+  /// The forward pass for precision="8bit". See eight_bit.h.
+  struct EightBit {
+    Reason (*why_not)(const Request& request) = nullptr;
+    EightBitPlan (*plan)(const Request& request) = nullptr;
+    void (*launch)(Call& call, const AttentionProblem& problem, const EightBitPlan& plan) = nullptr;
   };
 
   struct Backward {
@@ -54,6 +63,7 @@ struct Family {
   std::string_view name;
   std::string_view forced_by;  ///< The value of FOVEAL_CUDA_FAMILY that selects it. Several may have the same.
   Forward forward;
+  EightBit eight_bit;
   Backward backward, mask_gradient;
 };
 

@@ -42,6 +42,7 @@ abi::AttentionParams make_params(const Call& call, const AttentionProblem& probl
       .key_end = to_abi(problem.key_end),
       .q_offsets = to_abi(problem.q_offsets),
       .score_tables = to_abi(problem.score_tables),
+      .tile_limit = problem.selection.whole,
       .faults = {call.fault_log(), call.fault_tag(problem.fault_tag)},
       .seq_q = static_cast<int>(problem.seq_q),
       .seq_k = static_cast<int>(problem.seq_k),
@@ -86,13 +87,13 @@ void list_packed_tiles(Call& call, const AttentionProblem& problem, std::span<co
                                    .owns_keys = owns_keys,
                                    .most_queries = kMaxLength,
                                    .checks_table = checks_table,
-                                   .window_left = static_cast<int>(problem.window_left)};
+                                   .window_left = static_cast<int>(problem.window_left),
+                                   .marks = problem.selection.marks,
+                                   .selected_mark = problem.selection.marked};
   if (const auto& paging = problem.paging) {
     listing.paging = to_abi(*paging);
     listing.least_queries = static_cast<int>(paging->least_queries);
     listing.most_queries = static_cast<int>(paging->most_queries);
-    listing.marks = paging->selection.marks;
-    listing.selected_mark = paging->selection.marked;
   }
   abi::TileList* list = listing.lists;
   for (const auto& [params, tile_rows, of_keys] : requests) {
@@ -100,7 +101,7 @@ void list_packed_tiles(Call& call, const AttentionProblem& problem, std::span<co
     auto* count = reinterpret_cast<u32*>(tiles + params->tiles_per_head);
     *list++ = {tiles, count, params->pack, static_cast<u32>(tile_rows), of_keys};
     params->packed_tiles = tiles;
-    params->packed_tile_count = count;
+    params->tile_limit = count;
   }
   static const runtime::Source source = embedded_source("backends/cuda/common/kernels/packed_tiles.cu");
   call.launch(call.compile(source, {})->kernel("list_packed_tiles"), {{requests.size()}, {abi::kListingThreads}},

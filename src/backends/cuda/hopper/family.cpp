@@ -67,6 +67,7 @@ Reason why_not_forward(const Request& request) {
 extern const Family kHopperFamily = {.name = "hopper",
                                      .forced_by = "hopper",
                                      .forward = {why_not_forward, hopper::plan_forward, hopper::launch_forward},
+                                     .eight_bit = {hopper::why_not_8bit, hopper::plan_8bit, hopper::launch_8bit},
                                      .backward = {why_not, hopper::plan_pass, hopper::launch_pass}};
 
 }  // namespace foveal::cuda

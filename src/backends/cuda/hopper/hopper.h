@@ -1,7 +1,7 @@
 // The Hopper family: warp-specialised kernels on wgmma and TMA, for sm_90.
 #pragma once
 
-#include "backends/cuda/common/family.h"
+#include "backends/cuda/common/eight_bit.h"
 #include "backends/cuda/hopper/kernels/params.h"
 
 namespace foveal::cuda::hopper {
@@ -21,6 +21,10 @@ abi::Schedule make_schedule(Call& call, const AttentionProblem& problem, const P
 
 Plan plan_forward(const Request& request);
 void launch_forward(Call& call, const AttentionProblem& problem, const Plan& plan);
+
+Reason why_not_8bit(const Request& request);
+EightBitPlan plan_8bit(const Request& request);
+void launch_8bit(Call& call, const AttentionProblem& problem, const EightBitPlan& plan);
 
 Pass plan_pass(const BackwardProblem& problem, const runtime::Limits& limits, Side side);
 void launch_pass(Call& call, const BackwardProblem& problem, const Pass& pass, const abi::PassParams& common);

@@ -29,10 +29,11 @@ struct FunctionMask {
     }
   }
 
-  FV_INLINE void apply(float (&s)[N]) const {
+  template <class Score>
+  FV_INLINE void apply(Score (&s)[N], Score of_hidden = -infinity()) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (hidden[i / 32] & 1u << i % 32) s[i] = -infinity();
+      if (hidden[i / 32] & 1u << i % 32) s[i] = of_hidden;
     }
   }
 

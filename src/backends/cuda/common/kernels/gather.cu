@@ -20,9 +20,11 @@ struct Prompt {
   FV_INLINE int pages() const { return ceil_div(end, kGatheredPage) - first_entry(); }
 };
 
+FV_INLINE bool is_taken_already(const GatherParams& p, int batch) { return p.taken_already && p.taken_already[batch]; }
+
 // It has no keys if the sequence has few queries. A bad index is left for attention to report.
 FV_INLINE Prompt prompt_at(const GatherParams& p, int batch) {
-  if (batch >= p.batch) return {};
+  if (batch >= p.batch || is_taken_already(p, batch)) return {};
   const i64 start = load_index(p.cu_seqlens_q, batch), end = load_index(p.cu_seqlens_q, batch + 1);
   const i64 length = load_index(p.paging.seq_lens, batch);
   const bool good = start >= 0 && start <= end && end <= p.seq_q && length >= 0 && length <= p.seq_k;
@@ -79,7 +81,9 @@ extern "C" __global__ void __launch_bounds__(kGatherThreads, kGatherResidents)
     prompts[threadIdx.x] = prompt;
     const bool is_taken = pages > 0 && places.through <= p.pages;
     taken[threadIdx.x / 32] = __ballot_sync(ALL_LANES, is_taken);
-    if (blockIdx.x == 0 && first + threadIdx.x < p.batch) p.gathered[first + threadIdx.x] = is_taken;
+    if (blockIdx.x == 0 && first + threadIdx.x < p.batch) {
+      p.gathered[first + threadIdx.x] = is_taken_already(p, first + threadIdx.x) ? 2 : is_taken;
+    }
     __syncthreads();
 #pragma unroll 1
     for (int warp = 0; warp < WARPS; ++warp) {

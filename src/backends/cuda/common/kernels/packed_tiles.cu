@@ -8,16 +8,6 @@
 
 constexpr int THREADS = kListingThreads, WARPS = THREADS / 32;
 
-FV_INLINE float sum_of_threads(float value) {
-  __shared__ float totals[WARPS];
-  for (int bit = 1; bit < 32; bit *= 2) value += __shfl_xor_sync(ALL_LANES, value, bit);
-  if (threadIdx.x % 32 == 0) totals[threadIdx.x / 32] = value;
-  __syncthreads();
-  value = 0;
-  for (const float total : totals) value += total;
-  return value;
-}
-
 struct Span {
   i64 start, end;
   bool good;
@@ -125,7 +115,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) list_packed_tiles(const
     if (rows > p.most_queries) unlisted_scores += rows * fmaxf(tile.keys - 0.5f * rows, 0);
     for (int i = 0; i < count; ++i, tile.row += list.tile_rows) list.tiles[places.before + i] = tile;
   }
-  if (p.most_queries < p.seq_q) unlisted_scores = sum_of_threads(unlisted_scores);
+  if (p.most_queries < p.seq_q) unlisted_scores = sum_of_threads<WARPS>(unlisted_scores);
   if (threadIdx.x != 0) return;
   list.count[0] = tiles_listed;
   list.count[kUnlistedScores] = __float_as_uint(unlisted_scores);

@@ -9,6 +9,12 @@ using int64_t = long long;
 #include "variant_params.h"
 #endif
 
+#ifdef __CUDACC__
+#define FV_BOTH_SIDES __device__ __forceinline__ constexpr
+#else
+#define FV_BOTH_SIDES constexpr
+#endif
+
 namespace foveal::cuda::abi {
 
 using i64 = long long;
@@ -80,6 +86,9 @@ struct Paging {
   CacheForm k, v;
 };
 
+// Where a tile's keys start, if `key` is the first that it may see. `step` is a power of two.
+FV_BOTH_SIDES int align_first_key(int key, int key_start, int step) { return key_start + ((key - key_start) & -step); }
+
 // A tile of one packed sequence's rows.
 struct alignas(16) PackedTile {
   int batch, row, first_q, queries;
@@ -126,7 +135,7 @@ struct AttentionParams {
   Indices key_start, key_end, q_offsets;
   Array score_tables;              // from distance 0; see score_tables.cuh
   const PackedTile* packed_tiles;  // null if the batch is dense
-  const u32* packed_tile_count;
+  const u32* tile_limit;           // if present, the most tiles that a head has: those listed, or none if not selected
   FaultTarget faults;
 
   int seq_q, seq_k, dim, dim_v;
@@ -190,7 +199,8 @@ struct PackedTileParams {
   Paging paging;
   int least_queries, most_queries;  // of the sequences to list
   int checks_table, window_left;    // whether to check the table entries of the pages that the queries may see
-  const int* marks;                 // see Selection in problem/problem.h
+
+  const int* marks;  // see Selection in problem/problem.h
   int selected_mark;
 };
 
@@ -202,8 +212,9 @@ struct GatherParams {
   Paging paging;
   Indices cu_seqlens_q;
   FaultTarget faults;
-  int* gathered;  // for each sequence, whether it was
-  int* table;     // Of the scratch cache. Only the entries for keys that some query may see are written.
+  const int* taken_already;  // if present, for each sequence, whether another kernel has it
+  int* gathered;             // for each sequence, whether it was; 2 if it is taken already
+  int* table;                // Of the scratch cache. Only the entries for keys that some query may see are written.
   int table_columns, pages;
   int batch, seq_q, seq_k, kv_heads, dim, dim_v;
   int window_left, least_queries;

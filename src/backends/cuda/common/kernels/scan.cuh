@@ -1,4 +1,4 @@
-// A prefix scan over the threads of a CTA.
+// A prefix scan and a sum over the threads of a CTA.
 #pragma once
 
 #include "backends/cuda/common/kernels/prelude.cuh"
@@ -26,4 +26,16 @@ FV_INLINE Scan scan(int value, int carried, Combine combine) {
     carried = combine(carried, totals[w]);
   }
   return {combine(earlier, lane ? before : 0), combine(earlier, value), carried};
+}
+
+template <int WARPS_IN_CTA>
+FV_INLINE float sum_of_threads(float value) {
+  __shared__ float totals[WARPS_IN_CTA];
+  for (int bit = 1; bit < 32; bit *= 2) value += __shfl_xor_sync(ALL_LANES, value, bit);
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) totals[threadIdx.x / 32] = value;
+  __syncthreads();
+  value = 0;
+  for (const float total : totals) value += total;
+  return value;
 }

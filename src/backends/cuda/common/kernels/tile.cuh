@@ -2,7 +2,7 @@
 //
 // Macros:
 //   PAGED     k and v are caches
-//   KEY_STEP  a power of two that a tile's first key is a multiple of, key ranges allowing. It divides the page size.
+//   KEY_STEP  a power of two that a tile's first key is a multiple of, counted from the start of the key range
 #pragma once
 
 #include "backends/cuda/common/kernels/indices.cuh"
@@ -26,9 +26,9 @@ FV_INLINE TileIndex tile_index_at(u32 index, u32 per_head, u32 batch_heads, u32 
 
 // The load is volatile so that callers short of registers repeat it and do not keep its value.
 FV_INLINE u32 tiles_per_head(const AttentionParams& p) {
-  u32 count = p.tiles_per_head;
-  if (p.packed_tiles) asm volatile("ld.global.u32 %0, [%1];" : "=r"(count) : "l"(p.packed_tile_count));
-  return count;
+  u32 limit = ~0u;
+  if (p.tile_limit) asm volatile("ld.global.u32 %0, [%1];" : "=r"(limit) : "l"(p.tile_limit));
+  return min(limit, p.tiles_per_head);
 }
 
 // Queries and keys are numbered within their sequence.
@@ -58,6 +58,12 @@ struct BadIndex {
     }
   }
 
+  FV_INLINE void take_ranges(int& key_start, int& key_end, int& offset, const AttentionParams& p, u32 batch, int keys) {
+    take(offset, p.q_offsets, kQOffset, batch, -kMaxOffset, kMaxOffset);
+    take(key_end, p.key_end, kKeyEnd, batch, 0, keys);
+    take(key_start, p.key_start, kKeyStart, batch, 0, keys);
+  }
+
   // Whether there is one. A single report for all of a row's indices spares a scheduler warp's few registers.
   FV_INLINE bool report(const AttentionParams& p, u32 batch) const {
     if (argument != 0) report_index(p.faults, Argument(argument), batch, value);
@@ -67,9 +73,7 @@ struct BadIndex {
 
 FV_INLINE bool take_indices(int& key_start, int& key_end, int& offset, const AttentionParams& p, u32 batch, int keys) {
   BadIndex bad;
-  bad.take(offset, p.q_offsets, kQOffset, batch, -kMaxOffset, kMaxOffset);
-  bad.take(key_end, p.key_end, kKeyEnd, batch, 0, keys);
-  bad.take(key_start, p.key_start, kKeyStart, batch, 0, keys);
+  bad.take_ranges(key_start, key_end, offset, p, batch, keys);
   return !bad.report(p, batch);
 }
 
@@ -113,11 +117,11 @@ FV_INLINE Tile tile_of(const AttentionParams& p, u32 batch, u32 head_group, u32 
 
   const int first_position = u32(max(t.row, 0)) / pack + t.offset;
   const int last_position = u32(min(t.row + TILE_ROWS, t.rows) - 1) / pack + t.offset;
-  const int first = max(key_start, (first_position - p.window_left) & -KEY_STEP);
+  const int first = max(key_start, first_position - p.window_left);
   const int end = min(key_end, last_position + p.window_right + 1);
   if (first < end && !t.bad) {
-    t.first_key = first;
-    t.keys = end - first;
+    t.first_key = align_first_key(first, key_start, KEY_STEP);
+    t.keys = end - t.first_key;
   }
   return t;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/common/kernels/backward/params.h"
+#include "backends/cuda/common/kernels/eight_bit/params.h"
 
 namespace foveal::cuda::abi {
 
@@ -27,6 +28,10 @@ struct HopperParams : AttentionParams {
   u32* counter;
   BlockMask block_mask;
   Schedule schedule;
+};
+
+struct HopperEightBitParams : HopperParams {
+  Quantized quantized;
 };
 
 struct HopperPassParams : PassParams {

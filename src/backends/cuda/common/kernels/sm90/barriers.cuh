@@ -52,6 +52,11 @@ struct Barrier {
                  "r"(int(when))
                  : "memory");
   }
+  // One arrival for a converged warp.
+  FV_INLINE void arrive_once() const {
+    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(at)
+                 : "memory");
+  }
   // Arrives, and keeps the phase open until TMA has delivered `bytes` more.
   FV_INLINE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(at), "r"(bytes) : "memory");

@@ -92,7 +92,7 @@ struct StreamK {
     if (PREFIXES && line.has_groups) return min(gridDim.y, p.prefixes.counts[kPrefixOwnPlaces]);
     if (p.prefill_cost == 0) return gridDim.y;
     constexpr float kLeastShare = 0.44f;
-    const float prefill = p.prefill_cost * __uint_as_float(p.packed_tile_count[kUnlistedScores]);
+    const float prefill = p.prefill_cost * __uint_as_float(p.tile_limit[kUnlistedScores]);
     return max(__float2uint_rn(gridDim.y * fmaxf(kLeastShare, __fdividef(blocks, blocks + prefill))), 1u);
   }
 
