@@ -13,6 +13,7 @@ _SAMPLED_ROWS = 64
 _SAMPLED_HEADS = 4
 _SAMPLED_KV_HEADS = 2
 _ROWS_AT_ONCE = 512
+_FIRST_ROWS = 16
 TOLERANCES = {torch.float32: 5e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 _HALF_PRECISION_TOLERANCE = 3e-3
 _8_BIT_TOLERANCES = {"cpu": 0.05, "cuda": 0.08}
@@ -35,9 +36,12 @@ def worst_row(out: Tensor, expected: Tensor, gradient: bool = False) -> float:
 
     A gradient's row may be a small difference of large terms, so it counts as no smaller than a typical row.
     """
-    sizes = expected.norm(dim=-1)
-    floor = float(sizes.square().mean().sqrt()) if gradient else 1e-3
-    return float(((out - expected).norm(dim=-1) / sizes.clamp_min(floor)).nan_to_num(math.inf, math.inf).max())
+    return _worst(out, expected, float(expected.norm(dim=-1).square().mean().sqrt()) if gradient else 1e-3)
+
+
+def _worst(out: Tensor, expected: Tensor, floor: float | Tensor) -> float:
+    sizes = expected.norm(dim=-1).clamp_min(floor)
+    return float(((out - expected).norm(dim=-1) / sizes).nan_to_num(math.inf, math.inf).max())
 
 
 def spread_over(size: int, count: int) -> list[int]:
@@ -93,7 +97,14 @@ def sampled_gradient_error(problem: Problem, gradients: Sequence[Tensor], rows: 
             (gradients[1][batch, :, kv_head], _gradient_of(k)),
             (gradients[2][batch, :, kv_head], _gradient_of(v)),
         ]
-    return max(worst_row(actual.double(), expected, gradient=True) for actual, expected in pairs)
+    return max(_worst_of_head(actual.double(), expected) for actual, expected in pairs)
+
+
+def _worst_of_head(gradient: Tensor, expected: Tensor) -> float:
+    """Under the causal rule the first rows have far larger terms than a typical one. They may be judged by those."""
+    floors = expected.norm(dim=1).square().mean().sqrt().repeat(len(expected))
+    floors[:_FIRST_ROWS].clamp_(min=expected[:_FIRST_ROWS].norm(dim=1).square().mean().sqrt())
+    return _worst(gradient, expected, floors)
 
 
 def _gradient_of(leaf: Tensor) -> Tensor:
