@@ -47,6 +47,38 @@ AttentionProblem paged(AttentionProblem p, DType stored, int64_t page = 16) {
   return p;
 }
 
+AttentionProblem in_integers(AttentionProblem p, Format format) {
+  p = paged(p, DType::uint8);
+  p.paging->k.integers = p.paging->v.integers = format;
+  for (Strided* cache : {&p.k, &p.v}) {
+    cache->head_stride = row_bytes(format, p.dim);
+    cache->row_stride = p.kv_heads * cache->head_stride;
+  }
+  return p;
+}
+
+TEST(CudaPlan, IntegerDecodesFitEveryGpu) {
+  for (const runtime::Limits& limits : {kH100, kA100, kRtx4090}) {
+    for (const Format format : {Format::int8, Format::int4}) {
+      for (int dim = 32; dim <= kMaxHeadDim; dim += 32) {
+        for (const int seq_q : {1, 4, 8}) {
+          const Plan plan = plan_attention(in_integers(problem_of(DType::bfloat16, dim, dim, seq_q), format), limits);
+          ASSERT_LE(plan.shared_bytes, limits.group_memory) << dim;
+          ASSERT_GE(plan.resident, 1);
+          ASSERT_TRUE(dim > 256 || plan.family->name == "decode") << dim;
+        }
+      }
+    }
+  }
+}
+
+TEST(CudaPlan, AnUnevenBatchGetsTallTilesOnlyInInt8) {
+  AttentionProblem p = problem_of(DType::bfloat16, 128, 128, 13);
+  p.cu_seqlens_q.data = memory;
+  EXPECT_EQ(plan_attention(in_integers(p, Format::int8), kH100).tile_rows, 32);
+  EXPECT_EQ(plan_attention(in_integers(p, Format::int4), kH100).tile_rows, 16);
+}
+
 TEST(CudaPlan, EveryPagedHeadSizeFitsEveryGpu) {
   for (const runtime::Limits& limits : {kH100, kA100, kRtx4090}) {
     for (const DType dtype : {DType::float32, DType::bfloat16}) {

@@ -20,14 +20,16 @@ int most_rows(const AttentionProblem& problem) {
   return std::clamp(static_cast<int>(std::bit_floor(kOutputs / padded(problem.dim_v))), kRowTile, 4 * kRowTile);
 }
 
-/// Each tile of a sequence reads all its keys, so a batch that does not divide evenly gets room for a few queries.
+/// Each tile of a sequence reads all its keys, so a batch that does not divide evenly gets room for a few queries. It
+/// may as well be single queries beside a short prompt, so it gets more room only in int8, where that costs no time.
 int count_rows(const AttentionProblem& problem) {
   constexpr int64_t kMostSpeculated = 8;
   const int64_t pack = heads_in_tile(problem);
   int64_t rows = typical_rows(problem, pack);
   if (problem.packed() && !problem.deterministic && rows * problem.batch != problem.seq_q * pack) {
     const int64_t mean = ceil_div(problem.seq_q, std::max<int64_t>(problem.batch, 1));
-    rows = std::max<int64_t>(mean <= kMostSpeculated ? mean * pack : pack, int64_t{2} * kRowTile);
+    const bool is_int8 = problem.key_format() == Format::int8 && problem.value_format() == Format::int8;
+    rows = std::max<int64_t>(is_int8 && mean <= kMostSpeculated ? mean * pack : pack, int64_t{2} * kRowTile);
   }
   return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(rows, kRowTile, most_rows(problem))));
 }
