@@ -55,7 +55,7 @@ std::unique_ptr<const Programs> programs_of(const Plan& plan, const Isa& isa) {
 
 void attention(const AttentionProblem& problem) {
   const FloatMode mode;
-  const Isa& isa = isa_for_attention(problem.dtype);
+  const Isa& isa = isa_for_attention(problem.dtype, problem.precision);
   const BlockLists lists(problem, isa, num_threads());
   const ForwardPlan plan = plan_forward(problem, isa, num_threads(), forced_tiles(), lists);
   note_plan(isa, plan, !problem.paging ? "" : plan.prefixes.empty() ? " paged" : " shared paged");
@@ -74,7 +74,7 @@ void attention(const AttentionProblem& problem) {
 
 void attention_backward(const BackwardProblem& problem) {
   const FloatMode mode;
-  const Isa& isa = isa_for_attention(problem.dtype);
+  const Isa& isa = isa_for_attention(problem.dtype, problem.precision);
   const BlockLists lists(problem, isa, num_threads());
   const BackwardPlan plan = plan_backward(problem, isa, num_threads(), forced_tiles(), lists);
   note_plan(isa, plan, " backward");

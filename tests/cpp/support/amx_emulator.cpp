@@ -79,8 +79,30 @@ void multiply(Square& sums, const Square& left, const Square& right) {
   }
 }
 
+/// The left operand's bytes are signed.
+template <class RightByte>
+void multiply_bytes(Square& sums, const Square& left, const Square& right) {
+  for (int row = 0; row < kSide; ++row) {
+    for (int step = 0; step < kSide; ++step) {
+      const auto a = std::bit_cast<std::array<int8_t, 4>>(left[row][step]);
+      for (int column = 0; column < kSide; ++column) {
+        const auto b = std::bit_cast<std::array<RightByte, 4>>(right[step][column]);
+        sums[row][column] += a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3];
+      }
+    }
+  }
+}
+
+/// Null if the instruction is not a product that is emulated.
+auto product_of(const Instruction& i) -> decltype(&multiply) {
+  constexpr int kBfloat16 = 0x5c, kBytes = 0x5e;
+  if (i.prefix == Instruction::kF3 && i.opcode == kBfloat16) return multiply;
+  if (i.prefix == Instruction::kF3 && i.opcode == kBytes) return multiply_bytes<uint8_t>;
+  return i.prefix == Instruction::kF2 && i.opcode == kBytes ? multiply_bytes<int8_t> : nullptr;
+}
+
 bool run(const Instruction& i) {
-  constexpr int kControl = 0x49, kMove = 0x4b, kProduct = 0x5c;
+  constexpr int kControl = 0x49, kMove = 0x4b;
   if (i.opcode == kControl && i.prefix == Instruction::kNone && i.address != nullptr) {
     unit = {};
     std::memcpy(&unit.shapes, i.address, sizeof(Shapes));
@@ -98,9 +120,9 @@ bool run(const Instruction& i) {
     for (int row = 0; row < kSide; ++row) std::memcpy(&square[row], i.address + row * i.stride, sizeof square[row]);
   } else if (i.opcode == kMove && i.prefix == Instruction::kF3 && i.address != nullptr) {
     for (int row = 0; row < kSide; ++row) std::memcpy(i.address + row * i.stride, &square[row], sizeof square[row]);
-  } else if (i.opcode == kProduct && i.prefix == Instruction::kF3 && unit.is_square(i.rm) && unit.is_square(i.vvvv) &&
-             i.reg != i.rm && i.reg != i.vvvv && i.rm != i.vvvv) {
-    multiply(square, unit.squares[i.rm], unit.squares[i.vvvv]);
+  } else if (product_of(i) != nullptr && unit.is_square(i.rm) && unit.is_square(i.vvvv) && i.reg != i.rm &&
+             i.reg != i.vvvv && i.rm != i.vvvv) {
+    product_of(i)(square, unit.squares[i.rm], unit.squares[i.vvvv]);
   } else {
     return false;
   }

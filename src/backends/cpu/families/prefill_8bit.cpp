@@ -47,7 +47,6 @@ double rounding_share(const AttentionProblem& problem, const Isa& isa, const Seq
 const char* why_not(const AttentionProblem& problem, const Isa& isa, const Workload& work) {
   if (problem.precision != Precision::eight_bit) return "precision is not 8bit";
   if (isa.prefill_8bit == nullptr) return "the instruction set has no dot products of bytes";
-  if (isa.prefill_amx != nullptr && problem.dtype == DType::bfloat16) return "AMX is faster in bfloat16";
   if (problem.paging && problem.k.dtype != problem.dtype) return "the cache is rounded already";
   if (problem.dropout) return "the call has dropout";
   if (problem.mask && is_floating(problem.mask.dtype)) return "the mask is a floating one";
@@ -81,13 +80,15 @@ void launch(Mainloop& loop, int64_t begin, int64_t end) {
 
 }  // namespace
 
-extern constinit const Family k8BitPrefillFamily = {
-    .name = "prefill_8bit",
-    .why_not = why_not,
-    .plan =
-        [](const AttentionProblem& /*problem*/, const Isa& isa) {
-          return FamilyPlan{.kernel = &isa.prefill_8bit->attention, .block_keys = 128, .packing_cost = 8};
-        },
-    .launch = launch};
+extern constinit const Family k8BitPrefillFamily = {.name = "prefill_8bit",
+                                                    .why_not = why_not,
+                                                    .plan =
+                                                        [](const AttentionProblem& /*problem*/, const Isa& isa) {
+                                                          return FamilyPlan{.kernel = &isa.prefill_8bit->attention,
+                                                                            .block_keys = 128,
+                                                                            .packing_cost = 8,
+                                                                            .needs_amx = isa.prefill_amx != nullptr};
+                                                        },
+                                                    .launch = launch};
 
 }  // namespace foveal::cpu

@@ -22,8 +22,8 @@ void set_shapes(const AmxConfig::Shapes& shapes) { asm volatile("ldtilecfg (%0)"
 }  // namespace
 
 bool has_amx() {
-  // Older headers lack these: AMX-BF16 and AMX-TILE in CPUID, and the shapes and the contents in XCR0.
-  constexpr unsigned kFeatures = 1U << 22 | 1U << 24, kState = 1U << 17 | 1U << 18;
+  // Older headers lack these: AMX-BF16, -TILE and -INT8 in CPUID, and the shapes and the contents in XCR0.
+  constexpr unsigned kFeatures = 1U << 22 | 1U << 24 | 1U << 25, kState = 1U << 17 | 1U << 18;
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0, saved = 0;
   __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx);
   asm volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");

@@ -7,7 +7,7 @@
 
 namespace foveal::cpu {
 
-/// Whether the processor has AMX-BF16, and Linux saves its registers. The processor must have AVX.
+/// Whether the processor has AMX-BF16 and AMX-INT8, and Linux saves its registers. The processor must have AVX.
 bool has_amx();
 
 /// Asks Linux to let this process use AMX, which enlarges its signal frames. Gives the reason if it refuses.

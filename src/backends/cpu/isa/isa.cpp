@@ -42,7 +42,8 @@ void add_native(std::vector<Isa>& isas) {
                     {"amx", &kAvx512Kernels, nullptr, &kAmxPrefill, nullptr, int8, int4});
       }
     }
-    for (Isa& isa : isas) isa.prefill_8bit = __builtin_cpu_supports("avx512vnni") ? &kAvx512VnniPrefill : nullptr;
+    const EightBitKernel* const on_vnni = __builtin_cpu_supports("avx512vnni") ? &kAvx512VnniPrefill : nullptr;
+    for (Isa& isa : isas) isa.prefill_8bit = isa.prefill_amx != nullptr ? &kAmx8BitPrefill : on_vnni;
   }
   constexpr unsigned kAvxVnniBit = 1U << 4;
   const bool avx_vnni = (Cpuid(7, 1).eax & kAvxVnniBit) != 0;
@@ -78,9 +79,9 @@ const Isa& chosen_isa() {
       concat("FOVEAL_CPU_ISA must be one of ", names, " on this processor, but is \"", wanted, "\""));
 }
 
-const Isa& isa_for_attention(DType dtype) {
+const Isa& isa_for_attention(DType dtype, Precision precision) {
   const Isa& isa = chosen_isa();
-  if (isa.prefill_amx == nullptr || dtype != DType::bfloat16) return isa;
+  if (isa.prefill_amx == nullptr || (dtype != DType::bfloat16 && precision != Precision::eight_bit)) return isa;
   const std::error_code refusal = request_amx();
   if (!refusal) return isa;
   if (setting("FOVEAL_CPU_ISA").empty()) return available_isas()[1];

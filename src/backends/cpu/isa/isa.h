@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "backends/cpu/kernels/prefill_8bit/interface.h"
+#include "foveal/attention.h"
 
 namespace foveal::cpu {
 
@@ -25,6 +26,6 @@ const Isa& chosen_isa();
 
 /// The same, with Linux's permission if the call may use AMX. If Linux refuses, the next best set stands in for the
 /// default, and a set that was named throws std::system_error.
-const Isa& isa_for_attention(DType dtype);
+const Isa& isa_for_attention(DType dtype, Precision precision);
 
 }  // namespace foveal::cpu

@@ -10,11 +10,6 @@ namespace foveal::cpu {
 /// The columns of a group, and of a whole section
 constexpr int kGroup = gpu::kGroupColumns, kSection = gpu::kSectionGroups * kGroup;
 
-template <class V>
-FOVEAL_INLINE Float<V> real(Int<V> x) {
-  return __builtin_convertvector(x, Float<V>);
-}
-
 /// The columns of one group.
 template <class V>
 using Group = Float<V>[kGroup / V::kLanes];

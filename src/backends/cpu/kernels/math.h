@@ -47,6 +47,21 @@ FOVEAL_INLINE void exp2(Float<V> (&x)[kCount]) {
   }
 }
 
+/// The same, with a relative error of about 2e-3.
+template <class V, int kCount>
+FOVEAL_INLINE void rough_exp2(Float<V> (&x)[kCount]) {
+  if constexpr (requires { V::above_floor(x[0]); }) {
+    // V::scale rounds its power down by itself, so this fit is from 0 to 1.
+    FOVEAL_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const Float<V> f = V::above_floor(x[i]);
+      x[i] = V::scale(V::fma(V::fma(V::splat(0.329932f), f, V::splat(0.665961f)), f, V::splat(1)), x[i]);
+    }
+  } else {
+    exp2<V, kRoughExp2>(x);
+  }
+}
+
 template <class V>
 FOVEAL_INLINE Float<V> exp2(Float<V> x) {
   Float<V> one[] = {x};

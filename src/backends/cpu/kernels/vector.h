@@ -13,7 +13,7 @@
 //   narrow(p, x)       stores floats as Half, or the low halves of Bits as BFloat
 //   transpose(x)       of kLanes vectors, in place
 //   sum4(x, p)         stores the horizontal sums of four vectors
-//   fraction, scale    optional: the two ends of exp2 in one instruction each; see simd/avx512.h
+//   fraction, above_floor, scale   optional: the two ends of exp2 in one instruction each; see simd/avx512.h
 //   dot, pair, store_pairs   optional: bfloat16 dot products; see simd/avx512_bf16.h
 //
 // Every function in this folder is a template over V, even where it makes no use of it, and calls nothing inline from
@@ -88,6 +88,11 @@ FOVEAL_INLINE Float<V> as_float(Bits<V> bits) {
 template <class V>
 FOVEAL_INLINE Bits<V> as_bits(Float<V> x) {
   return __builtin_bit_cast(Bits<V>, x);
+}
+
+template <class V>
+FOVEAL_INLINE Float<V> real(Int<V> x) {
+  return __builtin_convertvector(x, Float<V>);
 }
 
 template <class V>

@@ -45,6 +45,14 @@ struct Avx2Vector {
     store_halves(target, _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
   }
 
+  /// Byte i of each word is byte 1 of that word of x[i].
+  FOVEAL_INLINE static Float second_bytes(const Float (&x)[4]) {
+    const auto low_halves = [&](int i) {
+      return _mm256_blend_epi16(_mm256_castps_si256(x[i]), _mm256_slli_epi32(_mm256_castps_si256(x[i + 2]), 16), 0xaa);
+    };
+    return _mm256_castsi256_ps(_mm256_srli_epi16(low_halves(0), 8) | (low_halves(1) & _mm256_set1_epi16(-0x100)));
+  }
+
   FOVEAL_INLINE static void transpose(Float (&x)[kLanes]) {
     Float quads[kLanes];
     FOVEAL_UNROLL

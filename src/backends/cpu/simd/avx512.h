@@ -30,7 +30,9 @@ struct Avx512Vector {
   static uint32_t lane_bits(Int x) { return _mm512_movepi32_mask(__builtin_bit_cast(__m512i, x)); }
   /// x minus the nearest integer; zero if x is infinite.
   static Float fraction(Float x) { return _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
-  /// x * 2^power.
+  /// The same, rounding down.
+  static Float above_floor(Float x) { return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
+  /// x * 2^floor(power).
   static Float scale(Float x, Float power) { return _mm512_scalef_ps(x, power); }
 
   static __m256i load_halves(const void* source) { return _mm256_loadu_si256(static_cast<const __m256i_u*>(source)); }
@@ -64,6 +66,18 @@ struct Avx512Vector {
   static void narrow(Half* target, Float x) { store_halves(target, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
   static void narrow(BFloat* target, Bits x) {
     store_halves(target, _mm512_cvtepi32_epi16(__builtin_bit_cast(__m512i, x)));
+  }
+
+  /// Byte i of each word is byte 1 of that word of x[i].
+  FOVEAL_INLINE static Float second_bytes(const Float (&x)[4]) {
+    const __m512i second = _mm512_set4_epi32(0x0d0d0d0d, 0x09090909, 0x05050505, 0x01010101);
+    __m512i joined = _mm512_castps_si512(x[1]);
+    FOVEAL_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (i != 1)
+        joined = _mm512_mask_shuffle_epi8(joined, 0x1111111111111111U << i, _mm512_castps_si512(x[i]), second);
+    }
+    return _mm512_castsi512_ps(joined);
   }
 
   /// Of four vectors, as four squares side by side.

@@ -1,20 +1,25 @@
 // The 8-bit prefill kernel on AVX-512 VNNI.
 #include "backends/cpu/kernels/prefill_8bit/attend.h"
+#include "backends/cpu/kernels/prefill_8bit/dot_products.h"
 #include "backends/cpu/simd/avx512.h"
 
 namespace foveal::cpu {
 namespace {
 
 struct Avx512Bytes : Avx512Vector<Avx512Bytes> {
+  static constexpr bool kSignedKeys = false, kSignedValues = true;
+  static constexpr int kDepth = kBytesPerWord;
+
   /// With the intrinsic, GCC copies each sum to another register and back.
-  FOVEAL_INLINE static Float dot_bytes(Float a, Float b, Float sum) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  FOVEAL_INLINE static Float dot_keys(Float k, Float q, Float sum) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(k), "v"(q));
     return sum;
   }
+  FOVEAL_INLINE static Float dot_values(Float v, Float p, Float sum) { return dot_keys(p, v, sum); }
 };
 
 }  // namespace
 
-constinit const EightBitKernel kAvx512VnniPrefill = EightBitPrefill<Avx512Bytes>::kKernel;
+constinit const EightBitKernel kAvx512VnniPrefill = EightBitPrefill<Avx512Bytes, DotProducts<Avx512Bytes>>::kKernel;
 
 }  // namespace foveal::cpu

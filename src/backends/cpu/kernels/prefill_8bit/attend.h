@@ -1,7 +1,11 @@
-// The 8-bit prefill kernel: the prefill kernel's layouts and microkernel, with both products on dot products of bytes.
-// Beyond kernels/vector.h it asks one thing of V:
+// The 8-bit prefill kernel: the prefill kernel's layouts, with both products on bytes. The codes of Q are signed, and
+// those of P unsigned. Beyond kernels/vector.h, V has:
 //
-//   dot_bytes(a, b, sum)   adds the four products of a's unsigned and b's signed bytes to the int32 in each lane
+//   kSignedKeys, kSignedValues   whether the products take those signed
+//   kDepth                       how many bytes they sum at a time
+//   second_bytes(x)              of four vectors: byte i of each word is byte 1 of that word of x[i]
+//
+// `Products` is DotProducts or AmxByteProducts.
 #pragma once
 
 #include "backends/cpu/kernels/prefill/attend.h"
@@ -9,116 +13,39 @@
 
 namespace foveal::cpu {
 
-/// V as RegisterTile takes it. The unsigned operand is K, which is broadcast, or P, which is not.
-template <class V, bool kBroadcastIsUnsigned>
-struct ByteProducts : V {
-  FOVEAL_INLINE static Float<V> dot(Float<V> word, Float<V> vector, Float<V> sum) {
-    return kBroadcastIsUnsigned ? V::dot_bytes(word, vector, sum) : V::dot_bytes(vector, word, sum);
-  }
-};
-
-template <class V>
-class EightBitStep {
- public:
-  EightBitStep(const Step& step, const VisibleKeys& visible)
-      : step_(step), visible_(visible), lead_(visible.begin % kBytesPerWord), values_(*step.block) {
-    step_.scores += lead_ * kPanelRows<V>;
-    qk_ = qk_product<V>(step_, visible);
-  }
-
-  template <int kVectors>
-  void run() {
-    multiply_qk<kVectors>(0, 0);
-    softmax();
-    accumulate_pv<kVectors>();
-  }
-
- private:
-  FOVEAL_INLINE static Int<V> as_int(Float<V> sum) { return __builtin_bit_cast(Int<V>, sum); }
-
-  /// See multiply_qk_from.
-  template <int kVectors>
-  [[gnu::noinline]] void multiply_qk(int vector, int begin) const {
-    using Queries = QuantizedQueries<V>;
-    using Tile = RegisterTile<ByteProducts<V, true>, kVectors>;
-    const QuantizedKeys<V> keys(*step_.block);
-    const int depth = Queries::depth(qk_.keys->columns), end = qk_.counts[vector];
-    const ConstPanelTile<V> q{qk_.queries + vector * V::kLanes}, terms = q.from(depth);
-    const PanelTile<V> s{qk_.scores + vector * V::kLanes};
-    for (int key = begin; key < end; key += Tile::kHeight) {
-      const float* key_scales = keys.scales + qk_.begin + key;
-      Tile qk;
-      qk.multiply({keys.words() + qk_.begin + key, 1, keys.stride}, {q.data}, depth, *qk_.prefetch);
-      FOVEAL_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const Float<V> scale = terms.get(Queries::kScale, v), centre_dot = terms.get(Queries::kCentreDot, v);
-        const Int<V> bias_dot = as_int(terms.get(Queries::kBiasDot, v));
-        FOVEAL_UNROLL
-        for (int i = 0; i < Tile::kHeight; ++i) {
-          const Float<V> dot = __builtin_convertvector(as_int(qk.sum(i, v)) - bias_dot, Float<V>);
-          s.set(key + i, v, V::fma(dot, scale * key_scales[i], centre_dot));
-        }
-      }
-    }
-    if constexpr (kVectors > 1) {
-      if (end < qk_.counts[vector + kVectors - 1]) multiply_qk<kVectors - 1>(vector + 1, end);
-    }
-  }
-
-  [[gnu::noinline]] void softmax() {
-    const bool finite = all_finite<V>(values_.sizes, values_.keys);
-    for (int v = 0; v * V::kLanes < qk_.rows; ++v) {
-      const ByteSoftmax<V> softmax(step_, visible_, v * V::kLanes, qk_.counts[v]);
-      updates_[v] = softmax.run(step_, values_.sizes + visible_.begin, finite, lead_);
-    }
-  }
-
-  template <int kVectors>
-  [[gnu::noinline]] void accumulate_pv() const {
-    using Tile = RegisterTile<ByteProducts<V, false>, kVectors>;
-    const float* p = step_.scores - lead_ * kPanelRows<V>;
-    const PanelTile<V> acc{step_.panel->acc};
-    const QuantizedValues<V> values = values_;
-    int depths[kVectors];
-    for (int v = 0; v < kVectors; ++v) depths[v] = (lead_ + qk_.counts[v] + kBytesPerWord - 1) / kBytesPerWord;
-    for (int column = 0, columns = step_.block->values.columns; column < columns; column += Tile::kHeight) {
-      const BroadcastTile words{values.word(visible_.begin - lead_, column), 1, kMaxLanes};
-      Tile pv;
-      pv.multiply(words, {p}, depths[0], *step_.prefetch);
-      if (depths[0] < depths[kVectors - 1]) pv.extend(words, {p}, depths);
-      FOVEAL_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        const AccUpdate<V> update = updates_[v];
-        FOVEAL_UNROLL
-        for (int i = 0; i < Tile::kHeight; ++i) {
-          const Float<V> term = __builtin_convertvector(as_int(pv.sum(i, v)), Float<V>) * update.scale;
-          acc.set(column + i, v, V::fma(acc.get(column + i, v), update.rescale, term));
-        }
-      }
-    }
-  }
-
-  Step step_;
-  VisibleKeys visible_;
-  int lead_;  ///< The keys of V's first word that lie before the visible ones
-  QuantizedValues<V> values_;
-  QkProduct qk_;
-  AccUpdate<V> updates_[kPanelVectors];
-};
-
 /// See EightBitKernel.
-template <class V>
+template <class V, class Products>
 struct EightBitPrefill {
-  static void pack_block(const KvBlock& block) {
-    QuantizedKeys<V>(block).pack(block.keys, *block.calibration);
-    QuantizedValues<V>(block).pack(block.values, *block.calibration);
+  static void attend(const Step& given) {
+    const VisibleKeys visible = find_visible_keys<V>(given);
+    if (visible.count == 0) return;
+    // The keys of V's first step that lie before the visible ones
+    const int lead = visible.begin % V::kDepth;
+    Step step = given;
+    step.scores += lead * kPanelRows<V>;
+    const QkProduct qk = qk_product<V>(step, visible);
+    PvProduct<V> pv{.block = step.block,
+                    .begin = visible.begin - lead,
+                    .p = {given.scores},
+                    .prefetch = step.prefetch,
+                    .acc = {step.panel->acc}};
+    for (int v = 0; v < kPanelVectors; ++v) pv.depths[v] = (lead + qk.counts[v] + kBytesPerWord - 1) / kBytesPerWord;
+
+    with_vectors<V>(qk.rows, [&]<int kVectors>() {
+      Products::template multiply_qk<kVectors>(qk, QuantizedKeys<V>(*step.block));
+      softmax(step, visible, qk, pv);
+      Products::template accumulate_pv<kVectors>(pv);
+    });
   }
 
-  static void attend(const Step& step) {
-    const VisibleKeys visible = find_visible_keys<V>(step);
-    if (visible.count == 0) return;
-    EightBitStep<V> prefill(step, visible);
-    with_vectors<V>(step.panel->rows, [&]<int kVectors>() { prefill.template run<kVectors>(); });
+  [[gnu::noinline]] static void softmax(const Step& step, const VisibleKeys& visible, const QkProduct& qk,
+                                        PvProduct<V>& pv) {
+    const QuantizedValues<V> values(*step.block);
+    const bool finite = all_finite<V>(values.sizes, values.keys);
+    for (int v = 0; v * V::kLanes < qk.rows; ++v) {
+      const ByteSoftmax<V> softmax(step, visible, v * V::kLanes, qk.counts[v]);
+      pv.updates[v] = softmax.run(step, values.sizes + visible.begin, finite, visible.begin - pv.begin);
+    }
   }
 
   static void restore_acc(const Panel& panel, int columns, const Calibration& calibration, float largest) {
@@ -133,14 +60,13 @@ struct EightBitPrefill {
     }
   }
 
-  static constexpr EightBitKernel kKernel = {
-      .attention = {.pack_queries = [](const Rows&, float, float*, float*) {},
-                    .pack_block = pack_block,
-                    .attend = attend,
-                    .unpack_acc = Prefill<V>::unpack_acc,
-                    .work_per_iteration = kBytesPerWord * RegisterTile<V, kPanelVectors>::kHeight},
-      .quantize_queries = QuantizedQueries<V>::pack,
-      .restore_acc = restore_acc};
+  static constexpr EightBitKernel kKernel = {.attention = {.pack_queries = [](const Rows&, float, float*, float*) {},
+                                                           .pack_block = Products::pack_block,
+                                                           .attend = attend,
+                                                           .unpack_acc = Prefill<V>::unpack_acc,
+                                                           .work_per_iteration = Products::kWorkPerIteration},
+                                             .quantize_queries = QuantizedQueries<V>::pack,
+                                             .restore_acc = restore_acc};
 };
 
 }  // namespace foveal::cpu

@@ -12,10 +12,19 @@ namespace foveal::cpu {
 
 constexpr int kBytesPerWord = 4;
 constexpr float kLargestCode = 127;
-/// Keys are stored with this added, since a dot product takes one unsigned operand.
-constexpr int kKeyBias = 128;
+/// Keys or values are stored with this added, where the dot product takes them unsigned.
+constexpr int kCodeBias = 128;
+/// A key's scale is its largest magnitude times this, so that its product with a sum of codes does not overflow.
+constexpr float kKeyUnit = 0x1p-18f;
 /// Adding this rounds a float to an integer, and leaves that in the low bits.
 constexpr float kToInteger = 0x1.8p23f;
+
+/// Rounds a count of bytes up to whole steps of a product.
+template <class V>
+constexpr int round_to_depth(int bytes) {
+  const int step = max<V>(V::kDepth, kMaxLanes);
+  return (bytes + step - 1) & -step;
+}
 
 /// The sum of the four rounded numbers, each a byte further up than the last, modulo 2^32. `x` have kToInteger added.
 template <class V>
@@ -30,8 +39,14 @@ template <class V, bool kSigned, class Element>
 FOVEAL_INLINE Float<V> word_of_codes(const Element& element) {
   Float<V> codes[kBytesPerWord];
   FOVEAL_UNROLL
-  for (int i = 0; i < kBytesPerWord; ++i) codes[i] = element(i, V::splat(kToInteger + kKeyBias));
+  for (int i = 0; i < kBytesPerWord; ++i) codes[i] = element(i, V::splat(kToInteger + kCodeBias));
   return as_float<V>(kSigned ? join_bytes<V>(codes) ^ 0x80808080U : join_bytes<V>(codes));
+}
+
+/// Words of four biases. Their dot product with the other operand is what the bias adds to a sum.
+template <class V>
+FOVEAL_INLINE Float<V> biases() {
+  return as_float<V>(Bits<V>{} + 0x01010101U * kCodeBias);
 }
 
 /// The largest magnitude in each lane. It compares bits, by which a NaN is the largest of all.
@@ -150,7 +165,8 @@ template <class V>
 struct QuantizedQueries {
   enum Term : uint8_t { kScale, kBiasDot, kCentreDot };
 
-  static int depth(int columns) { return static_cast<int>(padded<V>(columns)) / kBytesPerWord; }
+  /// In words. Zeros fill it to what the products take at a time.
+  static int depth(int columns) { return round_to_depth<V>(columns) / kBytesPerWord; }
 
   static void pack(const Rows& queries, float scale, const Calibration& calibration, float* packed) {
     const int words = depth(queries.columns);
@@ -159,15 +175,17 @@ struct QuantizedQueries {
       Tokens<V> tokens(queries, row, [&](int /*column*/, Float<V> x) { return x * scale; });
       target.set(words + kCentreDot, dot_centre_and_balance(tokens, calibration));
       const Largest<V> largest = tokens.transpose_and_mix();
-      const Float<V> to_codes = largest.to_codes(), biases = as_float<V>(Bits<V>{} + 0x01010101U * kKeyBias);
+      const Float<V> to_codes = largest.to_codes();
       Float<V> bias_dot{};
       for (int word = 0; word < words; ++word) {
-        const Float<V> codes = tokens.template word<true>(word * kBytesPerWord, to_codes);
+        const int column = word * kBytesPerWord;
+        const Float<V> codes = column < tokens.columns() ? tokens.template word<true>(column, to_codes) : Float<V>{};
         target.set(word, codes);
-        bias_dot = V::dot_bytes(biases, codes, bias_dot);
+        if constexpr (!V::kSignedKeys) bias_dot = V::dot_keys(biases<V>(), codes, bias_dot);
       }
       target.set(words + kBiasDot, bias_dot);
-      target.set(words + kScale, largest.value_or_nan() / (kLargestCode * static_cast<float>(tokens.mixed_channels())));
+      const float unit = 1 / (kLargestCode * kLargestCode * kKeyUnit * static_cast<float>(tokens.mixed_channels()));
+      target.set(words + kScale, largest.value_or_nan() * unit);
     }
   }
 
@@ -189,42 +207,42 @@ struct QuantizedQueries {
   }
 };
 
-/// A block's keys: their scales, and then unsigned words as [word][key].
+/// A block's keys: their scales, and then their words, which the products lay out as they need.
 template <class V>
 struct QuantizedKeys {
   float* scales;
-  int64_t stride;
+  int64_t keys;  ///< With padding
 
   explicit QuantizedKeys(const KvBlock& block)
-      : scales(block.packed_keys), stride(padded<V>(block.keys.count) + kMaxLanes) {}
+      : scales(block.packed_keys), keys(padded<V>(block.keys.count) + kMaxLanes) {}
 
-  float* words() const { return scales + stride; }
+  float* words() const { return scales + keys; }
 
-  void pack(const Rows& keys, const Calibration& calibration) const {
-    for (int key = 0; key < keys.count; key += V::kLanes) {
-      Tokens<V> tokens(keys, key, [&](int column, Float<V> x) {
+  /// Calls keep(key, word) for each kLanes keys from `key` on, where word(i) gives word i of each.
+  template <class Keep>
+  FOVEAL_INLINE void pack(const Rows& rows, const Calibration& calibration, const Keep& keep) const {
+    for (int key = 0; key < rows.count; key += V::kLanes) {
+      Tokens<V> tokens(rows, key, [&](int column, Float<V> x) {
         return (x - load<V>(calibration.key_centre + column)) * load<V>(calibration.key_factors + column);
       });
       const Largest<V> largest = tokens.transpose_and_mix();
       const Float<V> to_codes = largest.to_codes();
-      float* target = words() + key;
-      for (int column = 0, columns = tokens.columns(); column < columns; column += kBytesPerWord, target += stride) {
-        store<V>(target, tokens.template word<false>(column, to_codes));
-      }
-      store<V>(scales + key, largest.value_or_nan() * (1 / kLargestCode));
+      keep(key, [&](int i) { return tokens.template word<V::kSignedKeys>(i * kBytesPerWord, to_codes); });
+      store<V>(scales + key, largest.value_or_nan() * kKeyUnit);
       store<V>(scales + key + V::kLanes, Float<V>{});  // The products overrun, and leftovers could be slow subnormals.
     }
   }
 };
 
-/// A block's values: each one's largest magnitude, and then signed words as [column / kMaxLanes][word][column %
+/// A block's values: each one's largest magnitude, and then words as [column / kMaxLanes][word][column %
 /// kMaxLanes].
 template <class V>
 struct QuantizedValues {
   float* sizes;
   int64_t keys;  ///< With padding
 
-  explicit QuantizedValues(const KvBlock& block) : sizes(block.packed_values), keys(padded<V>(block.values.count)) {}
+  explicit QuantizedValues(const KvBlock& block)
+      : sizes(block.packed_values), keys(round_to_depth<V>(block.values.count)) {}
 
   /// Of a column, and the four keys from `key` on.
   float* word(int key, int column) const {
@@ -233,7 +251,7 @@ struct QuantizedValues {
   }
 
   void pack(const Rows& values, const Calibration& calibration) const {
-    clear<V>(sizes + keys - kMaxLanes, int64_t{2} * kMaxLanes);  // The softmax overruns.
+    clear<V>(sizes, keys + kMaxLanes);  // The softmax overruns.
     for (int key = 0; key < values.count; key += V::kLanes) {
       Tokens<V> tokens(values, key,
                        [&](int column, Float<V> x) { return x * load<V>(calibration.value_factors + column); });
@@ -252,7 +270,7 @@ struct QuantizedValues {
         float* target = word(key, column);
         FOVEAL_UNROLL
         for (int row = 0; row < V::kLanes; row += kBytesPerWord, target += kMaxLanes) {
-          store<V>(target, word_of_codes<V, true>([&](int i, Float<V> rounder) {
+          store<V>(target, word_of_codes<V, V::kSignedValues>([&](int i, Float<V> rounder) {
                      return V::fma(tokens.at(row + i, column), V::splat(to_codes[row + i]), rounder);
                    }));
         }

@@ -9,10 +9,33 @@
 
 namespace foveal::cpu {
 
-/// acc = acc * rescale + (the product of the codes of P and V) * scale
+/// The products leave their sums in the place of floats.
+template <class V>
+FOVEAL_INLINE Int<V> as_int(Float<V> sum) {
+  return __builtin_bit_cast(Int<V>, sum);
+}
+
+/// What the softmax leaves for P V, for one vector of rows.
 template <class V>
 struct AccUpdate {
   Float<V> rescale, scale;
+
+  /// `sum` is the product of the codes of P and V.
+  FOVEAL_INLINE Float<V> operator()(Float<V> acc, Int<V> sum) const {
+    return V::fma(acc, rescale, real<V>(sum) * scale);
+  }
+};
+
+/// The operands of P V for one panel.
+template <class V>
+struct PvProduct {
+  const KvBlock* block;
+  int begin;  ///< The key of P's first byte
+  PanelTile<V> p;
+  int depths[kPanelVectors];  ///< The words of P for each vector of rows. They never decrease.
+  PrefetchStack* prefetch;
+  PanelTile<V> acc;
+  AccUpdate<V> updates[kPanelVectors];
 };
 
 template <class V>
@@ -20,15 +43,19 @@ class ByteSoftmax : VectorScores<V> {
  public:
   using VectorScores<V>::VectorScores;
 
-  /// Replaces Q K^T by the codes of P times the values' sizes, and updates the row max and row sum. The words line up
-  /// with those of V, so they start `lead` keys early. There must be room for that before the scores.
+  /// Replaces Q K^T, which lacks the queries' terms, by the codes of P times the values' sizes, and updates the row max
+  /// and row sum. The words line up with those of V, so they start `lead` keys early. There must be room for that
+  /// before the scores.
   FOVEAL_INLINE AccUpdate<V> run(const Step& step, const float* value_sizes, bool finite, int lead) const {
-    this->transform_and_mask(step);
+    const RowTerms terms = prepare_scores(step);
     const float to_log2 = params_.exp_scale * kLog2E;
     const Float<V> poison = finite ? Float<V>{} : nan_where_seen(value_sizes);
-    const Float<V> block_max = this->row_max(V::splat(-kInfinity));
-    const auto exp = SoftmaxExp<V>::with_max(block_max);
-    const Weights weights = finite ? weigh<true>(exp, to_log2, value_sizes) : weigh<false>(exp, to_log2, value_sizes);
+    const Float<V> top = this->row_max(V::splat(-kInfinity));
+    const Float<V> block_max = top == -kInfinity ? top : V::fma(top, terms.scale, terms.offset);
+    // A slope of zero or infinity would make NaN of a hidden score or of the highest.
+    const Float<V> slope = V::min(V::splat(0x1p127f), V::max(V::splat(0x1p-126f), terms.scale * to_log2));
+    const Exponent exponent{SoftmaxExp<V>::with_max(top).shift, top == -kInfinity ? V::splat(1) : slope};
+    const Weights weights = finite ? weigh<true>(exponent, value_sizes) : weigh<false>(exponent, value_sizes);
     round_weights(kLargestWeight / V::max(V::splat(0x1p-119f), weights.largest), lead);
 
     const Float<V> old_max = load<V>(panel_.row_max + row_), new_max = V::max(old_max, block_max);
@@ -46,9 +73,35 @@ class ByteSoftmax : VectorScores<V> {
   /// A code may be one more than this, by what earlier keys pass on.
   static constexpr float kLargestWeight = 253;
 
+  /// A score is what is stored, times `scale`, plus `offset`.
+  struct RowTerms {
+    Float<V> scale, offset;
+  };
+
+  /// P is 2 to the power of what is stored, less `shift`, times `slope`.
+  struct Exponent {
+    Float<V> shift, slope;
+  };
+
   struct Weights {
     Float<V> sum, largest;  ///< The sum of P, and the largest product of P and a value's size
   };
+
+  /// Masks the scores. The queries' terms go into the exponent, where they cost nothing, unless the call changes its
+  /// scores and so needs the true ones.
+  FOVEAL_INLINE RowTerms prepare_scores(const Step& step) const {
+    using Queries = QuantizedQueries<V>;
+    const auto q = ConstPanelTile<V>{panel_.queries + row_}.from(Queries::depth(step.block->keys.columns));
+    RowTerms terms{q.get(Queries::kScale), q.get(Queries::kCentreDot)};
+    if (params_.transform || params_.presets.score != nullptr ||
+        (step.functions != nullptr && step.functions->across_rows.score.program != nullptr)) {
+      const PanelTile<V> s = s_;
+      for (int key = 0, count = count_; key < count; ++key) s.set(key, V::fma(s.get(key), terms.scale, terms.offset));
+      terms = {V::splat(1), Float<V>{}};
+    }
+    this->transform_and_mask(step);
+    return terms;
+  }
 
   /// NaN in the rows that see a value that is not finite, and else zero.
   [[gnu::noinline]] Float<V> nan_where_seen(const float* value_sizes) const {
@@ -59,14 +112,14 @@ class ByteSoftmax : VectorScores<V> {
   }
 
   template <bool kFinite>
-  FOVEAL_INLINE Weights weigh(SoftmaxExp<V> exp, float to_log2, const float* value_sizes) const {
+  FOVEAL_INLINE Weights weigh(Exponent exponent, const float* value_sizes) const {
     const PanelTile<V> s = s_;
     Weights weights{};
     for (int key = 0, count = count_; key < count; key += kUnroll) {
       Float<V> p[kUnroll];
       FOVEAL_UNROLL
-      for (int i = 0; i < kUnroll; ++i) p[i] = exp.exponent(s.get(key + i), to_log2);
-      exp2<V, kRoughExp2>(p);
+      for (int i = 0; i < kUnroll; ++i) p[i] = (s.get(key + i) - exponent.shift) * exponent.slope;
+      rough_exp2<V>(p);
       // In pairs, so that the sum is the same wherever the step begins.
       weights.sum = weights.sum + (p[0] + p[1]) + (p[2] + p[3]);
       FOVEAL_UNROLL
@@ -79,8 +132,10 @@ class ByteSoftmax : VectorScores<V> {
     return weights;
   }
 
-  /// Each byte of a word has a running sum, which is rounded. A code is the step that its rounded sum takes.
+  /// Each byte of a word has a running sum, and a code is the step that the sum's whole part takes. The sums start at
+  /// 2^15, where the second byte of a float is the low byte of its whole part.
   FOVEAL_INLINE void round_weights(Float<V> to_codes, int lead) const {
+    using Bytes = typename VectorOf<uint8_t, sizeof(Float<V>)>::Type;
     const PanelTile<V> s = s_.from(-lead);
     const int count = count_ + lead;
     for (int key = 0; key < lead; ++key) s.set(key, Float<V>{});
@@ -89,18 +144,14 @@ class ByteSoftmax : VectorScores<V> {
     Float<V> sums[kBytesPerWord];
     FOVEAL_UNROLL
     for (int i = 0; i < kBytesPerWord; ++i) {
-      sums[i] = V::splat(static_cast<float>((this->first_key_ - lead + i) % kBytesPerWord) * 0.25f - 0.375f);
+      sums[i] = V::splat(0x1p15f + 0.125f + static_cast<float>((this->first_key_ - lead + i) % kBytesPerWord) * 0.25f);
     }
-    Bits<V> last{};
+    Bytes last{};
     for (int key = 0, word = 0; key < count; key += kBytesPerWord, ++word) {
-      Float<V> rounded[kBytesPerWord];
       FOVEAL_UNROLL
-      for (int i = 0; i < kBytesPerWord; ++i) {
-        sums[i] = V::fma(s.get(key + i), to_codes, sums[i]);
-        rounded[i] = sums[i] + kToInteger;
-      }
-      const Bits<V> joined = join_bytes<V>(rounded);
-      s.set(word, as_float<V>(joined - last));
+      for (int i = 0; i < kBytesPerWord; ++i) sums[i] = V::fma(s.get(key + i), to_codes, sums[i]);
+      const auto joined = __builtin_bit_cast(Bytes, V::second_bytes(sums));
+      s.set(word, __builtin_bit_cast(Float<V>, joined - last));
       last = joined;
     }
   }

@@ -10,9 +10,6 @@ namespace foveal::cpu {
 /// See AttentionKernel.
 template <class V>
 class AmxPrefill {
-  /// One AMX tile of a product counts as this many iterations towards the next prefetch.
-  static constexpr int kIterationsPerTile = 8;
-
   static void pack_queries(const Rows& queries, float scale, float* staging, float* packed) {
     const int stride = amx_tiles<V>(queries.columns) * kAmxSide;
     pack_amx_rows<V>(queries, scale, staging);
@@ -39,7 +36,7 @@ class AmxPrefill {
     for (int key = 0; key < product.counts[kVectors - 1]; key += kAmxSide) {
       const AmxOperand k{product.packed_keys + (product.begin + key) * stride, stride, kAmxSide};
       AmxProduct<V, kVectors>::multiply(k, {product.queries}, tiles, PanelTile<V>{product.scores}.from(key));
-      prefetcher.advance(tiles * kIterationsPerTile);
+      prefetcher.advance(tiles * kIterationsPerAmxTile);
     }
   }
 
@@ -71,7 +68,7 @@ class AmxPrefill {
       if (i < operands) {
         const AmxOperand v{block.packed_values + i * operand_words + skipped * kAmxTileWords, kAmxSide, kAmxTileWords};
         AmxProduct<V, kVectors>::multiply(v, {qk.scores}, tiles, {pv[i % 2]});
-        prefetcher.advance(tiles * kIterationsPerTile);
+        prefetcher.advance(tiles * kIterationsPerAmxTile);
       }
       if (i > 0) rescale_and_add<kVectors>({pv[(i - 1) % 2]}, rescales, {step.panel->acc + (i - 1) * kResultFloats});
     }
@@ -107,7 +104,7 @@ class AmxPrefill {
                                               .pack_block = pack_block,
                                               .attend = attend,
                                               .unpack_acc = Prefill<V>::unpack_acc,
-                                              .work_per_iteration = 2 * kAmxTileWords / kIterationsPerTile,
+                                              .work_per_iteration = 2 * kAmxTileWords / kIterationsPerAmxTile,
                                               .pack_keys = pack_keys,
                                               .multiply_qk = multiply_qk,
                                               .row_alignment = V::kLanes};

@@ -1,10 +1,11 @@
 // The GEMM microkernel on AMX tiles, and the packing that feeds it.
 //
-// Each of the eight tile registers holds 16 by 16 words: floats in a result, and pairs of bfloat16 in an operand.
+// Each of the eight tile registers holds 16 by 16 words: sums in a result, and two bfloat16 or four bytes in an
+// operand.
 // Beside what vector.h lists, V has:
 //
 //   tile_zero<t>(), tile_load<t>(p, stride), tile_store<t>(p, stride)
-//   tile_multiply<c, a, b>()   adds the product of tiles a and b to tile c
+//   tile_multiply<types, c, a, b>()   adds the product of tiles a and b to tile c
 #pragma once
 
 #include "backends/cpu/kernels/packing.h"
@@ -14,6 +15,11 @@ namespace foveal::cpu {
 
 constexpr int kAmxSide = kMaxLanes;
 constexpr int64_t kAmxTileWords = int64_t{kAmxSide} * kAmxSide;
+/// One AMX tile of a product counts as this many iterations towards the next prefetch.
+constexpr int kIterationsPerAmxTile = 8;
+
+/// The elements of a product's two operands. bfloat16 is summed in floats, and bytes in int32.
+enum class AmxTypes : uint8_t { bfloat16, signed_bytes, signed_by_unsigned_bytes };
 
 /// How many AMX tiles it takes to cover this many bfloat16 along the axis that a product sums over.
 template <class V>
@@ -28,7 +34,7 @@ struct AmxOperand {
 };
 
 /// kAmxSide indices by kVectors of a product's result, in tile registers 0 to kVectors - 1.
-template <class V, int kVectors>
+template <class V, int kVectors, AmxTypes kTypes = AmxTypes::bfloat16>
 class AmxProduct {
  public:
   /// Multiplies `tiles` AMX tiles of a by as many times kAmxSide indices of b.
@@ -58,7 +64,7 @@ class AmxProduct {
     V::template tile_load<kA>(a.words, a.row_stride);
     for_each_vector([=]<int kVector>() {
       V::template tile_load<kFirstB + kVector>(b.at(0, kVector), kPanelRows<V>);
-      V::template tile_multiply<kVector, kA, kFirstB + kVector>();
+      V::template tile_multiply<kTypes, kVector, kA, kFirstB + kVector>();
     });
     a.words += a.tile_stride;
     b = b.from(kAmxSide);
