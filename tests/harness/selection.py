@@ -26,6 +26,11 @@ def by_case(items):
     return [item for case in runs.values() for item in case]
 
 
+def _repeats_another(item, backend):
+    """avx2_no_vnni differs from avx2 only in how it reads integer caches."""
+    return backend in CPU_BACKENDS and backend.name == "cpu-avx2_no_vnni" and "integer" not in item.path.name
+
+
 def _too_costly(item, backend):
     if item.get_closest_marker("large") and backend in (SIMULATOR, *CPU_BACKENDS[1:]):
         return True
@@ -49,7 +54,7 @@ def affordable(items):
     chosen, tests = set(), defaultdict(lambda: defaultdict(list))
     for item in items:
         backend = _backend(item)
-        if _too_costly(item, backend):
+        if _too_costly(item, backend) or _repeats_another(item, backend):
             continue
         if _takes_turns(item, backend):
             case = repr([value for name, value in _parameters(item).items() if name != "dtype"])

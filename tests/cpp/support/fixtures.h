@@ -41,8 +41,10 @@ struct Sizes {
 class KernelTest : public testing::TestWithParam<std::tuple<std::string, DType>> {
  public:
   static auto every_kernel() {
-    return testing::Combine(testing::ValuesIn(cpu::supported_isas()),
-                            testing::Values(DType::float32, DType::float16, DType::bfloat16));
+    // That set has avx2's kernels, but for those on integers, which have suites of their own.
+    std::vector<std::string> isas = cpu::supported_isas();
+    std::erase(isas, "avx2_no_vnni");
+    return testing::Combine(testing::ValuesIn(isas), testing::Values(DType::float32, DType::float16, DType::bfloat16));
   }
   static std::string name(const testing::TestParamInfo<ParamType>& info) {
     return concat(std::get<0>(info.param), "_", std::get<1>(info.param));

@@ -30,7 +30,7 @@ const char* why_not_rows(const Workload& work) {
 
 const char* why_not_integers(const AttentionProblem& problem, const Isa& isa, const Workload& work) {
   if (!problem.has_integer_cache()) return "the call has no int8 or int4 cache";
-  if (isa.decode_int8 == nullptr) return "the instruction set is not avx512_bf16 or amx, with VBMI and VNNI";
+  if (isa.decode_int == nullptr) return "the instruction set has no dot products of bytes";
   return why_not_rows(work);
 }
 
@@ -68,7 +68,7 @@ FamilyPlan plan_bfloat16(const AttentionProblem& problem, const Isa& isa) {
 
 FamilyPlan plan_integers(const AttentionProblem& problem, const Isa& isa) {
   FamilyPlan result = plan_bfloat16(problem, isa);
-  result.kernel = problem.key_format() == Format::int8 ? isa.decode_int8 : isa.decode_int4;
+  result.kernel = problem.key_format() == Format::int8 ? &isa.decode_int->int8 : &isa.decode_int->int4;
   result.block_keys = kMaxDecodeKeys;
   result.scratch_columns = ceil_div<int64_t>(std::max(problem.dim, problem.dim_v), 128) * kIntegerSectionFloats;
   return result;

@@ -12,6 +12,8 @@
 
 #ifdef FOVEAL_CPU_X86
 #include <cpuid.h>
+#elif defined(FOVEAL_CPU_NEON) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace foveal::cpu {
@@ -29,28 +31,55 @@ void add_native(std::vector<Isa>& isas) {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || (Cpuid(1, 0).ecx & bit_F16C) == 0) return;
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512vl")) {
-    isas.push_back({"avx512", &kAvx512Kernels});
+    const bool vnni = __builtin_cpu_supports("avx512vnni"), vbmi = __builtin_cpu_supports("avx512vbmi");
+    const Isa avx512 = {.name = "avx512",
+                        .kernels = &kAvx512Kernels,
+                        .decode_int = vnni ? &kAvx512VnniIntegerDecode : nullptr,
+                        .prefill_8bit = vnni ? &kAvx512VnniPrefill : nullptr};
+    isas.push_back(avx512);
     if (__builtin_cpu_supports("avx512bf16")) {
+      Isa bf16 = avx512;
+      if (vbmi && vnni) bf16.decode_int = &kAvx512Bf16IntegerDecode;
+      Isa amx = bf16;
+      bf16.name = "avx512_bf16";
+      bf16.prefill_bf16 = &kAvx512Bf16Prefill;
+      bf16.decode_bf16 = vbmi ? &kAvx512Bf16Decode : nullptr;
       // Intel's cores do fewer products a cycle with the dot instruction than with FMA; AMD's do twice as many.
-      const bool vbmi = __builtin_cpu_supports("avx512vbmi"), vnni = vbmi && __builtin_cpu_supports("avx512vnni");
-      const AttentionKernel *int8 = vnni ? &kAvx512Int8Decode : nullptr, *int4 = vnni ? &kAvx512Int4Decode : nullptr;
-      isas.insert(__builtin_cpu_is("amd") ? isas.begin() : isas.end(),
-                  {"avx512_bf16", &kAvx512Kernels, &kAvx512Bf16Prefill, nullptr, vbmi ? &kAvx512Bf16Decode : nullptr,
-                   int8, int4});
-      if (has_amx() || amx_is_assumed()) {
-        isas.insert(has_amx() ? isas.begin() : isas.end(),
-                    {"amx", &kAvx512Kernels, nullptr, &kAmxPrefill, nullptr, int8, int4});
-      }
+      isas.insert(__builtin_cpu_is("amd") ? isas.begin() : isas.end(), bf16);
+      amx.name = "amx";
+      amx.prefill_amx = &kAmxPrefill;
+      amx.prefill_8bit = &kAmx8BitPrefill;
+      if (has_amx() || amx_is_assumed()) isas.insert(has_amx() ? isas.begin() : isas.end(), amx);
     }
-    const EightBitKernel* const on_vnni = __builtin_cpu_supports("avx512vnni") ? &kAvx512VnniPrefill : nullptr;
-    for (Isa& isa : isas) isa.prefill_8bit = isa.prefill_amx != nullptr ? &kAmx8BitPrefill : on_vnni;
   }
   constexpr unsigned kAvxVnniBit = 1U << 4;
-  const bool avx_vnni = (Cpuid(7, 1).eax & kAvxVnniBit) != 0;
-  isas.push_back({.name = "avx2", .kernels = &kAvx2Kernels, .prefill_8bit = avx_vnni ? &kAvxVnniPrefill : nullptr});
+  Isa avx2 = {.name = "avx2", .kernels = &kAvx2Kernels, .decode_int = &kAvx2IntegerDecode};
+  if ((Cpuid(7, 1).eax & kAvxVnniBit) != 0) {
+    isas.push_back({.name = "avx2",
+                    .kernels = &kAvx2Kernels,
+                    .decode_int = &kAvxVnniIntegerDecode,
+                    .prefill_8bit = &kAvxVnniPrefill});
+    avx2.name = "avx2_no_vnni";
+  }
+  isas.push_back(avx2);
 }
 #elif defined(FOVEAL_CPU_NEON)
-void add_native(std::vector<Isa>& isas) { isas.push_back({"neon", &kNeonKernels}); }
+bool has_dot_products() {
+#ifdef __linux__
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return true;  // As on every Mac
+#else
+  return false;
+#endif
+}
+
+void add_native(std::vector<Isa>& isas) {
+  Isa& neon = isas.emplace_back(Isa{"neon", &kNeonKernels});
+  if (!has_dot_products()) return;
+  neon.decode_int = &kNeonIntegerDecode;
+  neon.prefill_8bit = &kNeonDotPrefill;
+}
 #else
 void add_native(std::vector<Isa>& /*isas*/) {}
 #endif

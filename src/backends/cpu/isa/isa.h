@@ -14,7 +14,7 @@ struct Isa {
   const Kernels* kernels;
   /// Kernels that only some sets have; else null.
   const AttentionKernel *prefill_bf16 = nullptr, *prefill_amx = nullptr, *decode_bf16 = nullptr;
-  const AttentionKernel *decode_int8 = nullptr, *decode_int4 = nullptr;  ///< By the format of the keys
+  const IntegerDecodeKernels* decode_int = nullptr;
   const EightBitKernel* prefill_8bit = nullptr;
 };
 

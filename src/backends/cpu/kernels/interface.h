@@ -256,6 +256,11 @@ struct IntegerKernels {
   void (*restore_values)(const float* source, const FloatRows& target);
 };
 
+/// Decode on the codes of such a cache, by the format of its keys.
+struct IntegerDecodeKernels {
+  AttentionKernel int8, int4;
+};
+
 /// What every instruction set provides.
 struct Kernels {
   int lanes;
@@ -282,6 +287,8 @@ struct Kernels {
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kNeonKernels;
-extern const AttentionKernel kAvx512Bf16Prefill, kAvx512Bf16Decode, kAvx512Int8Decode, kAvx512Int4Decode, kAmxPrefill;
+extern const AttentionKernel kAvx512Bf16Prefill, kAvx512Bf16Decode, kAmxPrefill;
+extern const IntegerDecodeKernels kAvx512Bf16IntegerDecode, kAvx512VnniIntegerDecode, kAvxVnniIntegerDecode,
+    kAvx2IntegerDecode, kNeonIntegerDecode;
 
 }  // namespace foveal::cpu

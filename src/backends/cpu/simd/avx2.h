@@ -53,17 +53,22 @@ struct Avx2Vector {
     return _mm256_castsi256_ps(_mm256_srli_epi16(low_halves(0), 8) | (low_halves(1) & _mm256_set1_epi16(-0x100)));
   }
 
+  /// Of four vectors, as two squares side by side.
+  FOVEAL_INLINE static void transpose_within_quarters(Float* x) {
+    const Float a = _mm256_shuffle_ps(x[0], x[1], 0x44), b = _mm256_shuffle_ps(x[2], x[3], 0x44);
+    const Float c = _mm256_shuffle_ps(x[0], x[1], 0xee), d = _mm256_shuffle_ps(x[2], x[3], 0xee);
+    x[0] = _mm256_shuffle_ps(a, b, 0x88);
+    x[1] = _mm256_shuffle_ps(a, b, 0xdd);
+    x[2] = _mm256_shuffle_ps(c, d, 0x88);
+    x[3] = _mm256_shuffle_ps(c, d, 0xdd);
+  }
+
   FOVEAL_INLINE static void transpose(Float (&x)[kLanes]) {
     Float quads[kLanes];
     FOVEAL_UNROLL
-    for (int i = 0; i < kLanes; i += 4) {
-      const Float a = _mm256_shuffle_ps(x[i], x[i + 1], 0x44), b = _mm256_shuffle_ps(x[i + 2], x[i + 3], 0x44);
-      const Float c = _mm256_shuffle_ps(x[i], x[i + 1], 0xee), d = _mm256_shuffle_ps(x[i + 2], x[i + 3], 0xee);
-      quads[i] = _mm256_shuffle_ps(a, b, 0x88);
-      quads[i + 1] = _mm256_shuffle_ps(a, b, 0xdd);
-      quads[i + 2] = _mm256_shuffle_ps(c, d, 0x88);
-      quads[i + 3] = _mm256_shuffle_ps(c, d, 0xdd);
-    }
+    for (int i = 0; i < kLanes; ++i) quads[i] = x[i];
+    transpose_within_quarters(quads);
+    transpose_within_quarters(quads + 4);
     FOVEAL_UNROLL
     for (int i = 0; i < 4; ++i) {
       x[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);

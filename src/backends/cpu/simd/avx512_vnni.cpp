@@ -1,5 +1,5 @@
 // The decode kernel for int8 and int4 caches, on AVX-512's dot products of bytes and of bfloat16.
-#include "backends/cpu/kernels/decode/attend.h"
+#include "backends/cpu/kernels/decode_int/attend.h"
 #include "backends/cpu/kernels/decode_int/int4_keys.h"
 #include "backends/cpu/kernels/decode_int/int4_values.h"
 #include "backends/cpu/kernels/decode_int/int8.h"
@@ -96,32 +96,13 @@ struct Avx512Vnni : Avx512VbmiVector<Avx512Vnni> {
   }
 
   FOVEAL_INLINE static __m128 fma_entry(__m128 a, float b, __m128 c) { return _mm_fmadd_ps(a, _mm_set1_ps(b), c); }
-
-  /// From 16 entries of four floats, a vector of each of their lanes.
-  FOVEAL_INLINE static void load_by_row(const float* entries, Float (&rows)[4]) {
-    FOVEAL_UNROLL
-    for (int i = 0; i < 4; ++i) rows[i] = load_pieces(entries + 4 * i, 16);
-    transpose_within_quarters(rows);
-  }
 };
 
-/// See FloatProducts. The values have a format of their own.
-template <class Keys>
-struct IntegerProducts : Keys {
-  static void multiply_pv(const StreamedRows<Avx512Vnni>& values, const float* p, int rows, float* pv) {
-    if (values.integers == gpu::kInt8Rows) return Int8Products<Avx512Vnni>::multiply_pv(values, p, rows, pv);
-    Int4Values<Avx512Vnni>::multiply_pv(values, p, rows, pv);
-  }
-};
-
-template <class Products>
-constexpr AttentionKernel kKernelOf = {.pack_queries = Products::pack_queries,
-                                       .attend = Decode<Avx512Vnni, Products>::attend,
-                                       .unpack_acc = Decode<Avx512Vnni, Products>::unpack_acc};
+using Int8 = Int8Products<Avx512Vnni>;
 
 }  // namespace
 
-constinit const AttentionKernel kAvx512Int8Decode = kKernelOf<IntegerProducts<Int8Products<Avx512Vnni>>>;
-constinit const AttentionKernel kAvx512Int4Decode = kKernelOf<IntegerProducts<Int4Keys<Avx512Vnni>>>;
+constinit const IntegerDecodeKernels kAvx512Bf16IntegerDecode =
+    kIntegerDecode<Avx512Vnni, Avx512Vnni, Int8, Int4Keys<Avx512Vnni>, Int8, Int4Values<Avx512Vnni>>;
 
 }  // namespace foveal::cpu

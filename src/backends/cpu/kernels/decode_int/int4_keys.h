@@ -1,9 +1,9 @@
-// Q K^T for an int4 cache, as dot products of bytes. The codes are transposed, so that each lane has a key, and the
+// Q K^T for an int4 cache, on AVX-512. The codes are transposed, so that each lane has a key, and the
 // queries are broadcast four columns at a time. They have 8 bits, whose error is small beside that of the keys.
 #pragma once
 
-#include "backends/cpu/kernels/decode_int/int4_sections.h"
 #include "backends/cpu/kernels/decode_int/queries.h"
+#include "backends/cpu/kernels/decode_int/sections.h"
 
 namespace foveal::cpu {
 
@@ -26,7 +26,7 @@ class Int4Keys {
   }
 
  private:
-  using Keys = Int4Section<V>;
+  using Keys = CacheSection<V, gpu::kInt4Rows>;
 
   /// One section of one row.
   struct [[gnu::may_alias]] alignas(kCacheLine) Query {
@@ -74,7 +74,7 @@ class Int4Keys {
         FOVEAL_UNROLL
         for (int r = 0; r < kRows; ++r) store<V>(target + (row + r) * stride, sums[r]);
       };
-      for (int row = 0; row < rows; row += Keys::kTileRows)
+      for (int row = 0; row < rows; row += kTileRows)
         Keys::with_rows(
             rows - row, [&]<int kRows>()
                             __attribute__((always_inline)) { multiply_tile.template operator()<kRows>(row); });

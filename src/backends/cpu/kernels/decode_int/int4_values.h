@@ -2,42 +2,35 @@
 // weights. Integer weights would need the range of a whole block's scales before its first value is read.
 #pragma once
 
-#include "backends/cpu/kernels/decode_int/int4_sections.h"
+#include "backends/cpu/kernels/decode_int/peaks.h"
 
 namespace foveal::cpu {
 
 template <class V>
 class Int4Values {
  public:
-  /// See FloatProducts. The tables of peaks follow `pv`.
+  /// See FloatProducts.
   static void multiply_pv(const StreamedRows<V>& values, const float* p, int rows, float* pv) {
-    const int64_t floats = int64_t{values.heads} * rows * values.columns;
-    clear<V>(pv, floats + int64_t{values.heads} * count_tiles(rows) * kTileRows * values.columns);
-    with_columns<V>(values.columns, [&]<int kColumns>() { multiply<kColumns>(values, p, rows, pv, pv + floats); });
-    add_tables(values, rows, pv + floats, pv);
+    const PeakTables<V> tables(values, rows, pv);
+    with_columns<V>(values.columns, [&]<int kColumns>() { multiply<kColumns>(values, p, rows, pv, tables); });
+    tables.add_to(pv);
   }
 
  private:
-  using Values = Int4Section<V>;
-  static constexpr int kTileRows = Values::kTileRows, kPairs = V::kLanes / 2;
-
-  /// A table has an entry for each unrotated column: the weighted sum of its peaks, for each row of a tile.
-  using Entry = typename VectorOf<float, kTileRows>::Type;
-
-  static constexpr int count_tiles(int rows) { return (rows + kTileRows - 1) / kTileRows; }
+  using Values = CacheSection<V, gpu::kInt4Rows>;
+  static constexpr int kPairs = V::kLanes / 2;
 
   /// A row that repeats past the last key has a weight of 0, and holds no infinity.
   template <int kColumns>
   [[gnu::noinline]] static void multiply(const StreamedRows<V> values, const float* p, int rows, float* pv,
-                                         float* tables) {
+                                         const PeakTables<V> tables) {
     const int64_t p_stride = score_stride<V>(values.count), dim = kColumns != 0 ? kColumns : values.columns;
     const auto add = [&](const Values& section, RoundPrefetcher<V>& prefetcher) __attribute__((always_inline)) {
       Bits<V> last_words[gpu::kSectionGroups];
       const Bits<V>* words = section.scale_words(last_words);
       for (int row = 0; row < rows; row += kTileRows) {
         const int64_t first_row = section.head * rows + row, column = section.index * kSection;
-        const int64_t tile = section.head * count_tiles(rows) + row / kTileRows;
-        const Target target{pv + first_row * dim + column, dim, tables + (tile * dim + column) * kTileRows};
+        const Target target{pv + first_row * dim + column, dim, tables.of(section, row)};
         Float<V> weights[kTileRows];
         FOVEAL_UNROLL
         for (int r = 0; r < kTileRows; ++r)
@@ -59,9 +52,8 @@ class Int4Values {
   /// What a tile needs of 16 keys, laid out for loading a word or an Entry at a time.
   struct alignas(kCacheLine) Scaled {
     float pairs[gpu::kSectionGroups][kTileRows][kPairs];  ///< P times each group's scale, as bfloat16
-    Entry weights[V::kLanes];                             ///< P of key k is at k % 4 * 4 + k / 4.
-    float peaks[gpu::kSectionGroups][V::kLanes];
-    uint32_t places[gpu::kSectionGroups][V::kLanes];  ///< Of the peaks in the group's table, in bytes
+    TileWeights<V> weights;
+    Peaks<V> peaks;
   };
 
   FOVEAL_INLINE static void scale(Float<V> (&weights)[kTileRows], const Bits<V>* words, int groups, Scaled& scaled) {
@@ -70,11 +62,9 @@ class Int4Values {
       FOVEAL_UNROLL
       for (int r = 0; r < kTileRows; r += 2)
         store<V>(scaled.pairs[group][r], V::round_both(weights[r] * scales, weights[r + 1] * scales));
-      store<V>(scaled.peaks[group], Values::peaks(words[group]));
-      store<V>(scaled.places[group], Values::peak_columns(words[group]) * uint32_t{sizeof(Entry)});
+      scaled.peaks.set(group, 0, words[group]);
     }
-    V::transpose_within_quarters(weights);
-    __builtin_memcpy(scaled.weights, weights, sizeof weights);
+    scaled.weights.set(0, weights);
     asm("" : "+m"(scaled));  // Loads are cheaper than taking the vectors apart.
   }
 
@@ -109,41 +99,13 @@ class Int4Values {
         sums[i] = V::dot(V::splat(weights), codes[i % kWidth], sums[i]);
       }
       FOVEAL_UNROLL
-      for (int i = 0; i < 2 * kGroups; ++i) add_peak(scaled, group + i % kGroups, 2 * pair + i / kGroups, target.table);
+      for (int i = 0; i < 2 * kGroups; ++i) {
+        const int key = 2 * pair + i / kGroups;
+        scaled.peaks.scatter(group + i % kGroups, key, scaled.weights.of(key), target.table);
+      }
     }
     FOVEAL_UNROLL
     for (int i = 0; i < kRows * kWidth; ++i) store<V>(pv_at(i), sums[i]);
-  }
-
-  FOVEAL_INLINE static void add_peak(const Scaled& scaled, int64_t group, int key, float* table) {
-    char* const place = reinterpret_cast<char*>(table + group * kGroup * kTileRows) + scaled.places[group][key];
-    Entry sum;
-    __builtin_memcpy(&sum, place, sizeof sum);
-    sum = V::fma_entry(scaled.weights[key % 4 * 4 + key / 4], scaled.peaks[group][key], sum);
-    __builtin_memcpy(place, &sum, sizeof sum);
-  }
-
-  /// Rotates the sums of the peaks as the rest is, and adds them.
-  static void add_tables(const StreamedRows<V>& values, int rows, const float* table, float* pv) {
-    const int64_t dim = values.columns;
-    for (int head = 0; head < values.heads; ++head, pv += rows * dim) {
-      for (int first = 0; first < rows; first += kTileRows) {
-        for (int column = 0; column < dim; column += kGroup, table += kGroup * kTileRows) {
-          Float<V> low[kTileRows], high[kTileRows];
-          V::load_by_row(table, low);
-          V::load_by_row(table + V::kLanes * kTileRows, high);
-          FOVEAL_UNROLL
-          for (int r = 0; r < kTileRows; ++r) {
-            if (first + r >= rows) break;
-            Group<V> x = {low[r], high[r]};
-            hadamard<V>(x);
-            float* const sums = pv + (first + r) * dim + column;
-            store<V>(sums, load<V>(sums) + x[0]);
-            store<V>(sums + V::kLanes, load<V>(sums + V::kLanes) + x[1]);
-          }
-        }
-      }
-    }
   }
 };
 

@@ -2,8 +2,8 @@
 // format, and simd/avx512_vnni.cpp what this asks of V.
 #pragma once
 
-#include "backends/cpu/kernels/decode/streams.h"
 #include "backends/cpu/kernels/decode_int/queries.h"
+#include "backends/cpu/kernels/decode_int/sections.h"
 
 namespace foveal::cpu {
 
@@ -37,7 +37,7 @@ class Int8Products {
   }
 
  private:
-  static constexpr int kChunk = V::kDotColumns, kTileRows = 4;
+  static constexpr int kChunk = V::kDotColumns;
 
   /// One section of the rows of a round.
   struct Section {

@@ -23,6 +23,6 @@ struct EightBitKernel {
   void (*restore_acc)(const Panel& panel, int columns, const Calibration& calibration, float largest);
 };
 
-extern const EightBitKernel kAmx8BitPrefill, kAvx512VnniPrefill, kAvxVnniPrefill;
+extern const EightBitKernel kAmx8BitPrefill, kAvx512VnniPrefill, kAvxVnniPrefill, kNeonDotPrefill;
 
 }  // namespace foveal::cpu

@@ -65,9 +65,9 @@ struct Largest {
   FOVEAL_INLINE Float<V> to_codes() const { return kLargestCode / V::max(V::splat(0x1p-120f), value()); }
 };
 
-/// The Hadamard transform, without its normalisation.
+/// The Hadamard transform of each lane, without its normalisation.
 template <class V, int kCount>
-FOVEAL_INLINE void hadamard(Float<V> (&x)[kCount]) {
+FOVEAL_INLINE void hadamard_in_lanes(Float<V> (&x)[kCount]) {
   FOVEAL_UNROLL
   for (int distance = 1; distance < kCount; distance *= 2) {
     FOVEAL_UNROLL
@@ -107,7 +107,7 @@ class Tokens {
       FOVEAL_UNROLL
       for (int i = 0; i < V::kLanes; ++i) tile[i] = vectors_[column + i];
       V::transpose(tile);
-      hadamard<V>(tile);
+      hadamard_in_lanes<V>(tile);
       FOVEAL_UNROLL
       for (int i = 0; i < V::kLanes; ++i) vectors_[column + i] = tile[i];
     }
@@ -149,7 +149,7 @@ class Tokens {
       Float<V> x[kTiles];
       FOVEAL_UNROLL
       for (int i = 0; i < kTiles; ++i) x[i] = vectors_[column + i * distance];
-      hadamard<V>(x);
+      hadamard_in_lanes<V>(x);
       FOVEAL_UNROLL
       for (int i = 0; i < kTiles; ++i) largest.add(vectors_[column + i * distance] = x[i]);
     }

@@ -1,22 +1,27 @@
-// How both products walk through a block of an int4 cache: 16 keys at a time, a head and a section after
-// another. problem/integer_rows.h has the format, and simd/avx512_vnni.cpp what these kernels ask of V.
+// A way for the products to walk through a block of an int8 or int4 cache: 16 keys at a time, a head and a section
+// after another. problem/integer_rows.h has the format. V has:
 //
-// These rows are so short that the count of instructions sets the time. With a key in each lane, the scales of 16 keys
-// cost as much as those of one.
+//   gather_words(rows, at, words)   lane k of words[i] gets word i of the four from byte `at` on in row k
+//
+// These rows are so short that the count of instructions sets the time. With a key in each lane, the scales of a vector
+// of keys cost as much as those of one.
 #pragma once
 
 #include "backends/cpu/kernels/decode/streams.h"
 
 namespace foveal::cpu {
 
+/// The keys and the query rows that go together.
+constexpr int kTileKeys = kMaxLanes, kTileRows = 4;
+
 /// Prefetches rounds in the order of memory, which is not that of the loads.
 template <class V>
 class RoundPrefetcher {
  public:
-  static constexpr int kRounds = V::kLanes / kStreams;
+  static constexpr int kRounds = kTileKeys / kStreams;
 
   RoundPrefetcher(const StreamedRows<V>& rows, int row_bytes)
-      : round_(rows.ahead < rows.rows + V::kLanes ? rows.rows + V::kLanes : rows.ahead),
+      : round_(rows.ahead < rows.rows + kTileKeys ? rows.rows + kTileKeys : rows.ahead),
         head_stride_(rows.head_stride),
         heads_(rows.heads),
         row_bytes_(row_bytes) {}
@@ -44,10 +49,8 @@ class RoundPrefetcher {
 };
 
 /// One section of one head of 16 keys. The last key of a block repeats to make up that number.
-template <class V>
-struct Int4Section {
-  static constexpr int kFormat = gpu::kInt4Rows, kTileRows = 4;
-
+template <class V, int kFormat>
+struct CacheSection {
   const void* const* rows;
   int64_t at;
   int key, head, index, groups;
@@ -57,13 +60,13 @@ struct Int4Section {
   FOVEAL_INLINE static void for_each(const StreamedRows<V>& block, int columns, const Function& function) {
     const int groups = columns / kGroup;
     RoundPrefetcher<V> prefetcher(block, gpu::row_bytes(kFormat, groups));
-    const void* last[V::kLanes];
-    for (int key = 0; key < block.count; key += V::kLanes) {
-      const bool whole = key + V::kLanes <= block.count;
-      for (int k = 0; !whole && k < V::kLanes; ++k) last[k] = block.rows[min<V>(key + k, block.count - 1)];
+    const void* last[kTileKeys];
+    for (int key = 0; key < block.count; key += kTileKeys) {
+      const bool whole = key + kTileKeys <= block.count;
+      for (int k = 0; !whole && k < kTileKeys; ++k) last[k] = block.rows[min<V>(key + k, block.count - 1)];
       for (int head = 0; head < block.heads; ++head) {
         prefetcher.next_head();
-        Int4Section section{whole ? block.rows + key : last, head * block.head_stride, key, head};
+        CacheSection section{whole ? block.rows + key : last, head * block.head_stride, key, head};
         for (int left = groups; left > 0; left -= gpu::kSectionGroups, ++section.index) {
           section.groups = min<V>(left, gpu::kSectionGroups);
           function(section, prefetcher);
@@ -84,10 +87,12 @@ struct Int4Section {
   FOVEAL_INLINE int code_bytes() const { return groups * gpu::group_code_bytes(kFormat); }
   FOVEAL_INLINE const uint8_t* codes(int k) const { return static_cast<const uint8_t*>(rows[k]) + at; }
 
-  /// Reads the last four words of each key into `words`, and returns the first that is a scale word.
-  FOVEAL_INLINE const Bits<V>* scale_words(Bits<V> (&words)[4]) const {
-    V::gather_words(rows, at + gpu::section_bytes(kFormat, groups) - 16, words);
-    return words + 4 - groups;
+  /// For a vector of keys from `first` on. Reads four words of each into `words`, and returns the first that is a
+  /// scale word.
+  FOVEAL_INLINE const Bits<V>* scale_words(Bits<V> (&words)[4], int first = 0) const {
+    const int count = kFormat == gpu::kInt4Rows ? groups : 1;
+    V::gather_words(rows + first, at + code_bytes() + 4 * count - 16, words);
+    return words + 4 - count;
   }
 
   FOVEAL_INLINE static Float<V> scales(Bits<V> words) { return as_float<V>(words & 0xffff0000U); }
