@@ -56,6 +56,7 @@ TEST_P(CpuIntegerDecode, AnyFormatsRowsAndColumns) {
       check(keys, values, {.seq_k = 67, .heads = 3, .kv_heads = 3, .dim = 128, .dim_v = 128});
       check(keys, values, {.seq_k = 27, .heads = 14, .kv_heads = 2, .dim = 150, .dim_v = 224});
       check(keys, values, {.seq_k = 530, .heads = 2, .dim = 64, .dim_v = 32});
+      check(keys, values, {.seq_k = 9, .heads = 31, .dim = 32, .dim_v = 32});
     }
   }
 }

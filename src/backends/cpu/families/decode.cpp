@@ -19,7 +19,9 @@ const char* why_not(const AttentionProblem& problem, const Isa& isa, const Workl
   // One query's rows do not repay packing the keys that it chose, but for AMX.
   const bool has_amx = isa.prefill_amx != nullptr && problem.dtype == DType::bfloat16;
   if (problem.chosen && !has_amx && work.rows <= std::min(2 * isa.kernels->lanes, 16)) return nullptr;
-  return work.rows < std::max(isa.kernels->lanes, 8) ? nullptr : "a KV head has enough query rows to fill a vector";
+  // Pages take longer to pack, which one vector of 8 rows does not repay.
+  const int lanes = isa.kernels->lanes, enough = problem.paging && lanes == 8 ? 16 : std::max(lanes, 8);
+  return work.rows < enough ? nullptr : "a KV head has enough query rows to fill a vector";
 }
 
 const char* why_not_rows(const Workload& work) {

@@ -19,16 +19,19 @@ ForwardWorker::ForwardWorker(const ForwardPlan& plan, const Kernels& kernels, co
 
 void ForwardWorker::allocate(Arena& arena) {
   const ForwardPlan& plan = loop_.plan;
-  const int64_t panel_rows = plan.panel_rows(), rows = plan.max_panels * panel_rows, keys = plan.tiles.keys;
+  const int64_t panel_rows = plan.panel_rows(), keys = plan.tiles.keys;
   const int64_t dim = loop_.blocks.key_stride(), dim_v = loop_.blocks.value_stride();
   const int64_t rows_of_heads = std::min<int64_t>(plan.max_panels * kMaxDecodeRows, kMaxDecodeTileRows);
+  // With narrow vectors, a panel of decode may be taller than one of prefill.
+  const int64_t rows = std::max(plan.max_panels * panel_rows, rows_of_heads);
+  const int64_t tallest = std::max<int64_t>(panel_rows, kMaxDecodeRows);
   arena.take(panels_, plan.max_panels);
   arena.take(loop_.query_offsets, rows);
   arena.take(loop_.out_offsets, rows);
   arena.take(queries_, std::max(rows * dim, rows_of_heads * plan.scratch_columns));
-  arena.take(rotated_, problem_.has_integer_cache() ? panel_rows * dim : 0);
+  arena.take(rotated_, problem_.has_integer_cache() ? tallest * dim : 0);
   arena.take(accs_, rows * dim_v);
-  arena.take(staging_, panel_rows * std::max(dim, dim_v));
+  arena.take(staging_, tallest * std::max(dim, dim_v));
   arena.take(loop_.scores, std::max(panel_rows, rows_of_heads) * (keys + kMaxLanes));
   arena.take(loop_.key_indices, keys + kMaxLanes);
   arena.take(loop_.listed.keys, keys + kMaxLanes);
@@ -125,7 +128,7 @@ void ForwardWorker::run_in_chunks() {
 
 void ForwardWorker::load_queries() {
   const WorkTile& work = loop_.work;
-  const int panel_rows = loop_.plan.panel_rows();
+  const int panel_rows = work.plan->family_plan.single_panel ? kMaxDecodeRows : loop_.plan.panel_rows();
   // Panels are as equal as can be, since one of a single vector runs slowest.
   const auto panels = Partition::at_most(work.rows, panel_rows, loop_.plan.lanes);
   // Decode takes the heads in turn. Far apart, their few rows would fall into the same sets of the cache.
