@@ -70,7 +70,7 @@ void QueryTile::load_group(PanelGroup& group) {
       const Rows panel = rows_of(tensor, 0, offsets + (each.first_row - first_row), each.panel.rows, columns);
       kernel_->pack_queries(panel, scale, staging_, panel_of(each));
     }
-    kernels_.pack_column_tiles(rows, column_tiles);
+    gradients().pack_columns(rows, column_tiles);
   };
   if (group.has_keys) {
     pack(problem_.q, problem_.dim, params_.query_scale, group.query_columns,

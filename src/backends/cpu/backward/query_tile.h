@@ -35,6 +35,8 @@ class QueryTile {
   /// Packs some of the work tile's rows, and clears their accumulator.
   void load(const BackwardWorkTile& work, int64_t first_row, int rows);
 
+  /// The kernel for the products of dQ, dK and dV. The decode kernels borrow those of prefill.
+  const AttentionKernel& gradients() const { return kernel_->pack_columns != nullptr ? *kernel_ : kernels_.prefill; }
   std::span<const PanelGroup> groups() const { return {groups_, group_count_}; }
   /// The accumulator of dQ, as padded rows.
   float* grad_q() const { return grad_q_; }

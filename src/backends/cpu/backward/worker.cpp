@@ -46,6 +46,8 @@ void BackwardWorker::allocate(Arena& arena) {
   arena.take(listed_.keys, plan_.tiles.keys + kMaxLanes);
   arena.take(listed_.seen_by, plan_.tiles.keys + kMaxLanes);
   arena.take(staging_, panel_floats_);
+  arena.take(row_pairs_,
+             problem_.dtype == DType::bfloat16 ? (kOverrun + plan_.tiles.keys + kMaxLanes) * kRowPairsStride : 0);
   arena.take(bias_, problem_.mask ? panel_floats_ : 0);
   const int64_t dkv_rows = problem_.chosen ? 0 : plan_.max_dkv_keys + kOverrun;
   arena.take(dkv_.grad_k, dkv_rows * dim);
@@ -197,11 +199,11 @@ void BackwardWorker::run_block(const KvBlock& block, const int32_t* slots) {
   const AttentionKernel& kernel = *groups_->kernel;
   const bool gathered = work_->plan->gathered();
   kernel.pack_keys(block.keys, block.packed_keys);
-  if (!gathered) kernels_.pack_column_tiles(block.keys, key_columns_);
+  if (!gathered) queries_.gradients().pack_columns(block.keys, key_columns_);
   kernel.pack_keys(block.values, block.packed_values);
   constexpr int kMinInterval = 20;  // Memory cannot keep up with faster prefetching, and the products would stall.
   prefetch_.spread_over(keys * (3 * problem_.dim + 2 * problem_.dim_v) / kernel.work_per_iteration, 0, kMinInterval);
-  std::for_each(groups_, end, gathered ? kernels_.backward_gathered : kernels_.backward);
+  std::for_each(groups_, end, queries_.gradients().accumulate_gradients);
 }
 
 /// Fills in a group for the kernel, and returns its work as QueryPanel::bind does.
@@ -217,7 +219,8 @@ int BackwardWorker::bind(const PanelGroup& rows, const KvBlock& block, const int
            .grad_k = dkv.grad_k,
            .grad_v = dkv.grad_v,
            .slots = slots,
-           .staging = staging_};
+           .staging = staging_,
+           .row_pairs = row_pairs_};
   // The gathered kernel finishes a vector of rows before it starts the next, so all its panels share their scratch.
   const bool gathered = work_->plan->gathered();
   int keys = 0;

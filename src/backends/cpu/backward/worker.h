@@ -62,7 +62,7 @@ class BackwardWorker {
   int64_t stored_end_ = 0;  // The work tile's keys before this one have gone to the epilogue.
 
   float *key_columns_ = nullptr, *scores_ = nullptr, *grad_scores_ = nullptr, *bias_ = nullptr, *staging_ = nullptr;
-  float* grad_mask_ = nullptr;
+  float *grad_mask_ = nullptr, *row_pairs_ = nullptr;
   BackwardGroup* groups_ = nullptr;
   ListedKeys listed_{};
   KvAccumulators dkv_{};

@@ -15,16 +15,13 @@ namespace foveal::cpu {
 
 template <class V>
 constexpr Kernels kKernelsFor = {.lanes = V::kLanes,
-                                 .prefill = Prefill<V>::kKernel,
+                                 .prefill = Gradients<V>::added_to(Prefill<V>::kKernel),
                                  .decode = Decode<V>::kKernel,
                                  .gathered = Gathered<V>::kKernel,
                                  .read_rows = read_rows<V>,
                                  .write_rows = write_rows<V>,
                                  .copy_rows = copy_rows<V>,
                                  .all_finite = all_finite<V>,
-                                 .pack_column_tiles = pack_column_tiles<V>,
-                                 .backward = Gradients<V>::accumulate,
-                                 .backward_gathered = Gathered<V>::backward,
                                  .normalize_rows = normalize_rows<V>,
                                  .rotate_rows = rotate_rows<V>,
                                  .functions = ApplyFunctions<V>::kKernels,

@@ -26,6 +26,8 @@ constexpr int kMaxDecodeKeys = 512, kMaxHeadColumns = 576;
 constexpr int kIntegerSectionFloats = 176;
 /// The most panels whose terms of dK and dV the backward kernel sums in registers.
 constexpr int kGroupPanels = 4;
+/// Two matrices of such a group's rows, in pairs. It is an odd number of cache lines.
+constexpr int64_t kRowPairsStride = kGroupPanels * kMaxPanelRows + kMaxLanes;
 
 constexpr int kCacheLine = 64;
 /// The locality with which __builtin_prefetch loads into the second-level cache.
@@ -177,6 +179,8 @@ struct QkProduct {
   float* staging;  ///< Scratch for a panel by a block
 };
 
+struct BackwardGroup;
+
 /// One kernel family, compiled for one instruction set.
 struct AttentionKernel {
   /// Multiplies a panel's queries by `scale`, and lays them out for Q K^T. `staging` has room for the panel's rows.
@@ -196,6 +200,10 @@ struct AttentionKernel {
   void (*multiply_qk)(const QkProduct& product);
   /// multiply_qk may start at any row r of a panel that is a multiple of this, given `queries + r`.
   int row_alignment;
+  /// Packs the right operand of dQ, dK or dV, as words in the order [column / kMaxLanes][row][column % kMaxLanes].
+  void (*pack_columns)(const Rows& source, float* target);
+  /// Adds a group's terms to the accumulators of dQ, dK and dV. The decode kernels lack these two.
+  void (*accumulate_gradients)(const BackwardGroup& group);
 };
 
 /// What the backward pass knows about each row: P = exp((score - row_max) - log_sum), and dS = P (dP - delta). A row
@@ -219,11 +227,14 @@ struct BackwardGroup {
   const AttentionKernel* kernel;
   BackwardStep steps[kGroupPanels];
   int panels, rows;
-  const float *queries, *grad_out, *keys;  ///< From Kernels::pack_column_tiles
+  const float *queries, *grad_out, *keys;  ///< From pack_columns. The gathered kernel has no use for `keys`.
   float *grad_k, *grad_v;                  ///< Accumulators: padded rows, with room for kOverrun more
   /// The accumulators' row for each of the block's keys, and for kOverrun more. If null, they are the first rows.
   const int32_t* slots;
   float* staging;  ///< Scratch for a panel by a block
+  /// Scratch for P and dS in bfloat16: kRowPairsStride words for each key, with kOverrun more keys before the block and
+  /// kMaxLanes after it
+  float* row_pairs;
 };
 
 /// Padded rows, with room for a vector more after the last.
@@ -272,12 +283,6 @@ struct Kernels {
   /// Copies rows of a paged cache as they are, one after another.
   void (*copy_rows)(const Rows& source, ColumnGroups groups, void* target);
   bool (*all_finite)(const float* padded_rows, int64_t floats);
-  /// Converts rows to floats in the order [column / kMaxLanes][row][column % kMaxLanes].
-  void (*pack_column_tiles)(const Rows& source, float* target);
-  /// Adds a group's terms to the accumulators of dQ, dK and dV.
-  void (*backward)(const BackwardGroup& group);
-  /// The same for the gathered kernel, which has no use for the group's `keys`.
-  void (*backward_gathered)(const BackwardGroup& group);
   /// RMSNorm. `weight` is a padded row.
   void (*normalize_rows)(const FloatRows& rows, const float* weight, float eps);
   void (*rotate_rows)(const FloatRows& rows, const Angles& angles);

@@ -13,6 +13,16 @@ concept HasDot = requires(Float<V> x) {
   V::dot(x, x, x);
 };
 
+/// Of words.
+template <class V>
+FOVEAL_INLINE Float<V> multiply_add(Float<V> a, Float<V> b, Float<V> sum) {
+  if constexpr (HasDot<V>) {
+    return V::dot(a, b, sum);
+  } else {
+    return V::fma(a, b, sum);
+  }
+}
+
 template <class V>
 constexpr int kElementsPerWord = HasDot<V> ? 2 : 1;
 

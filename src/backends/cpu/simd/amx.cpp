@@ -1,7 +1,9 @@
 // The prefill kernel on Intel's AMX, for bfloat16 tensors.
 #include "backends/cpu/simd/amx.h"
 
+#include "backends/cpu/kernels/backward/gradients.h"
 #include "backends/cpu/kernels/prefill_amx/attend.h"
+#include "backends/cpu/kernels/prefill_amx/gradients.h"
 
 namespace foveal::cpu {
 namespace {
@@ -10,6 +12,6 @@ struct Amx : AmxVector<Amx> {};
 
 }  // namespace
 
-constinit const AttentionKernel kAmxPrefill = AmxPrefill<Amx>::kKernel;
+constinit const AttentionKernel kAmxPrefill = Gradients<Amx, AmxGradients<Amx>>::added_to(AmxPrefill<Amx>::kKernel);
 
 }  // namespace foveal::cpu

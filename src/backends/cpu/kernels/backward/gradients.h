@@ -1,49 +1,48 @@
 // The backward kernel: the five products of FlashAttention's backward pass, for a group of panels and one key block.
+// The forward's kernel does two. The others are those of `Products`: VectorGradients or AmxGradients.
 #pragma once
 
-#include "backends/cpu/kernels/backward/microkernel.h"
+#include "backends/cpu/kernels/backward/products.h"
 #include "backends/cpu/kernels/backward/softmax.h"
 
 namespace foveal::cpu {
 
-template <class V>
+template <class V, class Products = VectorGradients<V>>
 class Gradients {
  public:
-  static void accumulate(const BackwardGroup& group) { Gradients(group).run(); }
+  static constexpr AttentionKernel added_to(AttentionKernel kernel) {
+    kernel.pack_columns = Products::pack_columns;
+    kernel.accumulate_gradients = [](const BackwardGroup& group) { Gradients(group).run(); };
+    return kernel;
+  }
 
  private:
-  /// A panel that sees some of the block's keys. Keys count from the block's start, and rows from the group's.
-  struct ActivePanel {
-    const BackwardStep* step;
-    const int32_t* end_keys;
-    int begin, end, first_row, rows;
-  };
-
   explicit Gradients(const BackwardGroup& group) : group_(group), block_(*group.steps[0].block) {}
 
   void run() {
-    int begin = block_.keys.count, end = 0;
+    ActivePanels active{.begin = block_.keys.count};
     for (int index = 0, row = 0; index < group_.panels; row += group_.steps[index++].panel->rows) {
       const BackwardStep& step = group_.steps[index];
       if (step.begin >= step.end) continue;
       const VisibleKeys visible = find_visible_keys<V>(step);
       if (visible.count == 0) continue;
-      ActivePanel& panel = active_[count_++];
+      ActivePanel& panel = active.panels[active.count++];
       panel = {&step, step.panel->end_key, visible.begin, visible.begin + visible.count, row, step.panel->rows};
-      begin = min<V>(begin, panel.begin);
-      end = max<V>(end, panel.end);
-      find_p_and_ds(step, visible);
-      accumulate_dq(panel);  // dQ += dS K
+      active.begin = min<V>(active.begin, panel.begin);
+      active.end = max<V>(active.end, panel.end);
+      find_p_and_ds(visible, panel);
+      Products::accumulate_dq(group_, panel);  // dQ += dS K
     }
     // dV += P^T dO
-    accumulate_transposed(&BackwardStep::scores, {group_.grad_out, group_.rows, block_.values.columns}, group_.grad_v,
-                          begin, end);
+    Products::accumulate_transposed(group_, active, kP, {group_.grad_out, group_.rows, block_.values.columns},
+                                    group_.grad_v);
     // dK += dS^T Q
-    accumulate_transposed(&BackwardStep::grad_scores, {group_.queries, group_.rows, block_.keys.columns}, group_.grad_k,
-                          begin, end);
+    Products::accumulate_transposed(group_, active, kDs, {group_.queries, group_.rows, block_.keys.columns},
+                                    group_.grad_k);
   }
 
-  [[gnu::noinline]] void find_p_and_ds(const BackwardStep& step, const VisibleKeys& visible) const {
+  [[gnu::noinline]] void find_p_and_ds(const VisibleKeys& visible, ActivePanel& panel) const {
+    const BackwardStep& step = *panel.step;
     QkProduct product = qk_product<V>(step, visible);
     product.staging = group_.staging;
     group_.kernel->multiply_qk(product);  // S = Q K^T
@@ -52,53 +51,30 @@ class Gradients {
     product.packed_keys = block_.packed_values;
     product.scores = step.grad_scores;
     group_.kernel->multiply_qk(product);  // dP = dO V^T
-    for (int row = 0; row < step.panel->rows; row += V::kLanes) {
-      const int vector = row / V::kLanes, count = product.counts[vector];
+    for (int row = 0; row < panel.rows; row += V::kLanes) {
+      const int vector = row / V::kLanes, count = panel.counts[vector] = product.counts[vector];
       SoftmaxBackward<V>(step, visible, row, count).run(group_.staging);
-      if (row + V::kLanes >= step.panel->rows) break;
+      if constexpr (HasDot<V>) pair_rows(panel, row, count);
+      if (row + V::kLanes >= panel.rows) break;
       // A tile of dQ may have rows of the next vector too, and goes on as far as they do.
       const PanelTile<V> ds{step.grad_scores + row};
-      for (int key = count + kOverrun; key < product.counts[vector + 1]; ++key) ds.set(key, Float<V>{});
+      for (int key = count + kOverrun; key <= product.counts[vector + 1]; ++key) ds.set(key, Float<V>{});
     }
   }
 
-  [[gnu::noinline]] void accumulate_dq(const ActivePanel& panel) const {
-    const ColumnTiles k{group_.keys, block_.keys.count, block_.keys.columns};
-    const float* ds = panel.step->grad_scores;
-    Prefetcher<V> prefetcher(*panel.step->prefetch);
-    const auto multiply = [&](auto& dq, int row, int rows) __attribute__((always_inline)) {
-      // The tile's earlier rows may see fewer keys, which the zeros past their ends cover.
-      const int last_rows_end = panel.end_keys[min<V>(row + rows, panel.rows) - 1] - block_.first_key;
-      const int end = max<V>(min<V>(last_rows_end, panel.end), panel.begin);
-      prefetcher.advance(end - panel.begin);
-      dq.multiply({ds + row, 1, kPanelRows<V>}, panel.begin, end);
-    };
-    accumulate_product<V>(k, panel.step->panel->acc, 0, panel.rows, multiply);
-  }
-
-  /// acc += a^T b for the keys from `begin` to `end`, where a is P or dS of all the active panels.
-  [[gnu::noinline]] void accumulate_transposed(float* BackwardStep::*a, const ColumnTiles& b, float* acc, int begin,
-                                               int end) const {
-    Prefetcher<V> prefetcher(*group_.steps[0].prefetch);
-    const auto multiply = [&](auto& tile, int key, int keys) __attribute__((always_inline)) {
-      for (const ActivePanel* panel = active_; panel != active_ + count_; ++panel) {
-        if (key + keys <= panel->begin || key >= panel->end) continue;
-        // Skips the rows above the causal diagonal. The last row sees every key before panel->end, which ends the loop.
-        int row = 0;
-        while (panel->end_keys[row] <= block_.first_key + key) ++row;
-        const float* words = panel->step->*a + (key - panel->begin) * kPanelRows<V> + row;
-        prefetcher.advance(panel->rows - row);
-        tile.multiply({words, kPanelRows<V>, 1}, panel->first_row + row, panel->first_row + panel->rows);
-      }
-    };
-    const auto slot_of = [slots = group_.slots](int key) { return slots != nullptr ? slots[key] : key; };
-    accumulate_product<V>(b, acc, begin, end, multiply, slot_of);
+  /// Rounds P and dS of one vector to bfloat16, along with the zeros at either end.
+  FOVEAL_INLINE void pair_rows(const ActivePanel& panel, int row, int count) const {
+    const float *p = panel.step->scores + row, *ds = panel.step->grad_scores + row;
+    float* const p_pairs = row_pairs<V>(group_, kP, panel.begin, panel.first_row + row);
+    float* const ds_pairs = row_pairs<V>(group_, kDs, panel.begin, panel.first_row + row);
+    for (int64_t key = -kOverrun; key < count + kOverrun; ++key) {
+      V::store_pairs(p_pairs + key * kRowPairsStride, load<V>(p + key * kPanelRows<V>));
+      V::store_pairs(ds_pairs + key * kRowPairsStride, load<V>(ds + key * kPanelRows<V>));
+    }
   }
 
   const BackwardGroup& group_;
   const KvBlock& block_;
-  ActivePanel active_[kGroupPanels];
-  int count_ = 0;
 };
 
 }  // namespace foveal::cpu

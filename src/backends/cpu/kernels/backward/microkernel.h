@@ -6,7 +6,7 @@
 
 namespace foveal::cpu {
 
-/// A matrix from pack_column_tiles. With `rows` of 1, it is padded rows.
+/// A matrix from pack_column_tiles, whose rows are words. With `rows` of 1, it is padded rows.
 struct ColumnTiles {
   const float* data;
   int64_t rows;
@@ -64,7 +64,7 @@ class GradientTile {
     for (int r = 0; r < kRows; ++r) {
       const Float<V> word = V::splat(a.words[r * a.stride]);
       FOVEAL_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums_[r][v] = V::fma(word, row[v], sums_[r][v]);
+      for (int v = 0; v < kVectors; ++v) sums_[r][v] = multiply_add<V>(word, row[v], sums_[r][v]);
     }
   }
 

@@ -135,7 +135,8 @@ class ByteValues {
       for (int scale = 0; scale < kScales; ++scale) {
         const int set = row * kScales + scale;
         // The addition leaves the nearest integer in the low bits.
-        const Float<V> rounded = V::fma(p * scales.sizes[scale][v], V::splat(weights.factors[set]), V::splat(0x1.8p23f - kWeightBias));
+        const Float<V> rounded =
+            V::fma(p * scales.sizes[scale][v], V::splat(weights.factors[set]), V::splat(0x1.8p23f - kWeightBias));
         const auto whole = __builtin_bit_cast(Int<V>, rounded);
         store<V>(weights.words[set] + v * V::kLanes, kInt4 ? V::low_bytes(whole) : V::wide_words(whole));
       }

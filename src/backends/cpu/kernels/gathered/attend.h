@@ -75,7 +75,9 @@ struct Gathered {
                                               .work_per_iteration = Prefill<V>::kKernel.work_per_iteration,
                                               .pack_keys = Prefill<V>::pack_keys,
                                               .multiply_qk = multiply_qk,
-                                              .row_alignment = V::kLanes};
+                                              .row_alignment = V::kLanes,
+                                              .pack_columns = pack_column_tiles<V>,
+                                              .accumulate_gradients = backward};
 };
 
 }  // namespace foveal::cpu

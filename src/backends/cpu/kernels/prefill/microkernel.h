@@ -88,13 +88,7 @@ class RegisterTile {
     for (int i = 0; i < kHeight; ++i) {
       const Float<V> word = V::splat(a.words[i * a.stride]);
       FOVEAL_UNROLL
-      for (int v = kFirst; v < kVectors; ++v) {
-        if constexpr (HasDot<V>) {
-          sums_[i][v] = V::dot(word, vectors[v], sums_[i][v]);
-        } else {
-          sums_[i][v] = V::fma(word, vectors[v], sums_[i][v]);
-        }
-      }
+      for (int v = kFirst; v < kVectors; ++v) sums_[i][v] = multiply_add<V>(word, vectors[v], sums_[i][v]);
     }
   }
 

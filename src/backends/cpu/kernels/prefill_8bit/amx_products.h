@@ -47,7 +47,7 @@ class AmxByteProducts {
     for (int key = 0; key < end + kAmxSide; key += kAmxSide) {
       if (key < end) {
         const AmxOperand k{keys.words() + (product.begin + key) * depth, depth, kAmxSide};
-        AmxProduct<V, kVectors, AmxTypes::signed_bytes>::multiply(k, {product.queries}, tiles, s.from(key));
+        AmxProduct<V, kVectors, AmxTypes::signed_bytes>::multiply(k, product.queries, tiles, s.from(key));
         prefetcher.advance(int64_t{tiles} * kIterationsPerAmxTile);
       }
       if (key > 0) scale_sums<kVectors>(s.from(key - kAmxSide), keys.scales + product.begin + key - kAmxSide);
@@ -67,7 +67,7 @@ class AmxByteProducts {
     for (int i = 0, operands = padded<V>(product.block->values.columns) / kAmxSide; i <= operands; ++i) {
       if (i < operands) {
         const AmxOperand v{values.word(product.begin, i * kAmxSide), kAmxSide, kAmxTileWords};
-        AmxProduct<V, kVectors, AmxTypes::signed_by_unsigned_bytes>::multiply(v, {p.data}, tiles, {sums[i % 2]});
+        AmxProduct<V, kVectors, AmxTypes::signed_by_unsigned_bytes>::multiply(v, p.data, tiles, {sums[i % 2]});
         prefetcher.advance(int64_t{tiles} * kIterationsPerAmxTile);
       }
       if (i > 0) add_sums<kVectors>({sums[(i - 1) % 2]}, product.updates, product.acc.from((i - 1) * kAmxSide));

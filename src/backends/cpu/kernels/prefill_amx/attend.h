@@ -35,7 +35,7 @@ class AmxPrefill {
     Prefetcher<V> prefetcher(*product.prefetch);
     for (int key = 0; key < product.counts[kVectors - 1]; key += kAmxSide) {
       const AmxOperand k{product.packed_keys + (product.begin + key) * stride, stride, kAmxSide};
-      AmxProduct<V, kVectors>::multiply(k, {product.queries}, tiles, PanelTile<V>{product.scores}.from(key));
+      AmxProduct<V, kVectors>::multiply(k, product.queries, tiles, PanelTile<V>{product.scores}.from(key));
       prefetcher.advance(tiles * kIterationsPerAmxTile);
     }
   }
@@ -67,7 +67,7 @@ class AmxPrefill {
     for (int i = 0; i <= operands; ++i) {
       if (i < operands) {
         const AmxOperand v{block.packed_values + i * operand_words + skipped * kAmxTileWords, kAmxSide, kAmxTileWords};
-        AmxProduct<V, kVectors>::multiply(v, {qk.scores}, tiles, {pv[i % 2]});
+        AmxProduct<V, kVectors>::multiply(v, qk.scores, tiles, {pv[i % 2]});
         prefetcher.advance(tiles * kIterationsPerAmxTile);
       }
       if (i > 0) rescale_and_add<kVectors>({pv[(i - 1) % 2]}, rescales, {step.panel->acc + (i - 1) * kResultFloats});

@@ -33,12 +33,22 @@ struct AmxOperand {
   int64_t row_stride, tile_stride;
 };
 
+/// The right operand of a product: vectors of columns side by side, whose rows go along the axis that it sums over.
+struct AmxColumns {
+  const float* words;
+  int64_t row_stride, vector_stride;
+};
+
 /// kAmxSide indices by kVectors of a product's result, in tile registers 0 to kVectors - 1.
 template <class V, int kVectors, AmxTypes kTypes = AmxTypes::bfloat16>
 class AmxProduct {
  public:
-  /// Multiplies `tiles` AMX tiles of a by as many times kAmxSide indices of b.
-  FOVEAL_INLINE static void multiply(AmxOperand a, ConstPanelTile<V> b, int tiles, PanelTile<V> result) {
+  FOVEAL_INLINE static void multiply(AmxOperand a, const float* panel_tile, int tiles, PanelTile<V> result) {
+    multiply(a, AmxColumns{panel_tile, kPanelRows<V>, kAmxSide}, tiles, result);
+  }
+
+  /// Multiplies `tiles` AMX tiles of a by as many times kAmxSide rows of b.
+  FOVEAL_INLINE static void multiply(AmxOperand a, AmxColumns b, int tiles, PanelTile<V> result) {
     for_each_vector([]<int kVector>() { V::template tile_zero<kVector>(); });
     // Tile registers are not renamed, so a alternates between two, lest each load wait for the products before it.
     for (; tiles >= 2; tiles -= 2) {
@@ -60,14 +70,14 @@ class AmxProduct {
   }
 
   template <int kA>
-  FOVEAL_INLINE static void add_next(AmxOperand& a, ConstPanelTile<V>& b) {
+  FOVEAL_INLINE static void add_next(AmxOperand& a, AmxColumns& b) {
     V::template tile_load<kA>(a.words, a.row_stride);
     for_each_vector([=]<int kVector>() {
-      V::template tile_load<kFirstB + kVector>(b.at(0, kVector), kPanelRows<V>);
+      V::template tile_load<kFirstB + kVector>(b.words + kVector * b.vector_stride, b.row_stride);
       V::template tile_multiply<kTypes, kVector, kA, kFirstB + kVector>();
     });
     a.words += a.tile_stride;
-    b = b.from(kAmxSide);
+    b.words += kAmxSide * b.row_stride;
   }
 };
 
