@@ -64,10 +64,11 @@ void attention(const AttentionProblem& problem) {
   const ScoreParams params = score_params(problem);
   const auto programs = programs_of(plan, isa);
   const Epilogue epilogue(plan, *isa.kernels, params.exp_scale);
+  RoundedBlocks rounded(plan);
   epilogue.prefault_output();
   in_parallel({plan.work_tiles, plan.threads, plan.grain}, [&](TaskQueue& queue) {
     const AmxConfig config(amx);
-    ForwardWorker(plan, *isa.kernels, params, programs.get(), epilogue, queue).drain();
+    ForwardWorker(plan, *isa.kernels, params, programs.get(), epilogue, rounded, queue).drain();
   });
   epilogue.combine_splits();
 }

@@ -28,7 +28,7 @@ struct FamilyPlan {
   double speed = 1;           ///< Roughly, its scores a second over those of float32 FMA
   /// Floats for each row, if its packed query or its part of DecodeHeads::pv takes more than a padded row
   int64_t scratch_columns = 0;
-  /// How many times as long its key blocks take to pack. The forward's query tiles grow to make up for it.
+  /// How many times as long its key blocks take to pack. The forward's query tiles share them, or grow.
   int packing_cost = 1;
   bool needs_amx = false;  ///< Whether it must run under an AmxConfig
 };

@@ -50,7 +50,7 @@ void attend_block(Mainloop& loop, KvBlock block) {
     if (end->begin < end->end) ++end;
   }
   if (end == loop.steps) return;
-  kernel.pack_block(block);
+  if (!loop.rounded.has(loop.work)) kernel.pack_block(block);
   loop.prefetch.spread_over(keys * (loop.problem.dim + loop.problem.dim_v) / kernel.work_per_iteration, mask_rows);
   for (const Step* step = loop.steps; step != end; ++step) {
     PrefetchRows* const level = loop.prefetch.level();
@@ -64,10 +64,13 @@ void launch(Mainloop& loop, int64_t begin, int64_t end) {
   loop.start_softmax(loop.plan.panel_rows());
   for (KvBlock block = loop.block_at(begin, end); block.keys.count > 0;) {
     if (loop.work.end_key - block.place <= 2 * loop.work.plan->block_keys) prefetch_next_work(loop);
+    const bool shared = loop.rounded.has(loop.work);
+    if (shared) block = loop.rounded.get(loop, block.first_key);
     const KvBlock next = loop.block_after(block, end);
     PrefetchRows* const level = loop.prefetch.level();
-    prefetch_block(loop, next);
-    attend_block(loop, loop.blocks.packable(loop.kernels, block));
+    const Rows rounded = shared && next.keys.count > 0 ? loop.rounded.footprint(loop.work, next.first_key) : Rows{};
+    rounded.count > 0 ? loop.prefetch.push(rounded) : prefetch_block(loop, next);
+    attend_block(loop, shared ? block : loop.blocks.packable(loop.kernels, block));
     loop.prefetch.drop_to(level);
     block = next;
   }

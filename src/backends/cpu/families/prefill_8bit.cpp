@@ -50,7 +50,7 @@ const char* why_not(const AttentionProblem& problem, const Isa& isa, const Workl
   if (problem.paging && problem.k.dtype != problem.dtype) return "the cache is rounded already";
   if (problem.dropout) return "the call has dropout";
   if (problem.mask && is_floating(problem.mask.dtype)) return "the mask is a floating one";
-  if (work.gathered) return "lists of keys are faster";
+  if (work.gathered || problem.chosen) return "lists of keys are faster";
   if (work.plan == nullptr) return "what the rows see is not known";
   if (work.plan->shared != nullptr) return "the rows are those of several sequences, which share a prefix";
   if (std::min(problem.dim, problem.dim_v) < kMinColumns) return "the heads are too small to gain";
@@ -62,8 +62,10 @@ const char* why_not(const AttentionProblem& problem, const Isa& isa, const Workl
 void launch(Mainloop& loop, int64_t begin, int64_t end) {
   const AttentionProblem& problem = loop.problem;
   const EightBitKernel& kernel = *loop.plan.isa.prefill_8bit;
-  Calibration calibration;
-  calibrate(loop, calibration);
+  Calibration own;
+  const Calibration* const known = loop.rounded.calibration(loop.work);
+  if (known == nullptr) calibrate(loop, own);
+  const Calibration& calibration = known != nullptr ? *known : own;
   for (const QueryPanel& each : loop.panels) {
     int64_t offsets[kMaxPanelRows];
     const Rows queries = each.rows(problem, *loop.work.plan).in(problem.q, problem.dim, offsets);
@@ -78,17 +80,15 @@ void launch(Mainloop& loop, int64_t begin, int64_t end) {
   }
 }
 
+FamilyPlan plan(const AttentionProblem& /*problem*/, const Isa& isa) {
+  return {.kernel = &isa.prefill_8bit->attention,
+          .block_keys = 128,
+          .packing_cost = 8,
+          .needs_amx = isa.prefill_amx != nullptr};
+}
+
 }  // namespace
 
-extern constinit const Family k8BitPrefillFamily = {.name = "prefill_8bit",
-                                                    .why_not = why_not,
-                                                    .plan =
-                                                        [](const AttentionProblem& /*problem*/, const Isa& isa) {
-                                                          return FamilyPlan{.kernel = &isa.prefill_8bit->attention,
-                                                                            .block_keys = 128,
-                                                                            .packing_cost = 8,
-                                                                            .needs_amx = isa.prefill_amx != nullptr};
-                                                        },
-                                                    .launch = launch};
+extern constinit const Family k8BitPrefillFamily = {"prefill_8bit", why_not, plan, launch};
 
 }  // namespace foveal::cpu

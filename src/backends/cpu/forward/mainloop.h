@@ -8,7 +8,7 @@
 #include "backends/cpu/common/kv_blocks.h"
 #include "backends/cpu/common/panel.h"
 #include "backends/cpu/common/prefetch_list.h"
-#include "backends/cpu/forward/plan.h"
+#include "backends/cpu/forward/rounded_blocks.h"
 #include "backends/cpu/threads/parallel.h"
 
 namespace foveal::cpu {
@@ -19,6 +19,7 @@ struct Mainloop {
   const Kernels& kernels;
   ScoreParams params;
   TaskQueue& queue;
+  RoundedBlocks& rounded;
   KvBlocks blocks{problem};
   PrefetchList prefetch;
   ScoreFunctions functions{};

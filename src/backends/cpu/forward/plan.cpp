@@ -5,6 +5,8 @@
 #include <iterator>
 #include <numeric>
 
+#include "backends/cpu/forward/rounded_blocks.h"
+
 #include "backends/cpu/masks/chosen_list.h"
 
 namespace foveal::cpu {
@@ -77,6 +79,18 @@ void place_partials(ForwardPlan& plan) {
       each.partials_of_members.push_back(shared[member.batch]);
       shared[member.batch].first += each.splits;
     }
+  }
+}
+
+/// Blocks that are dear to pack are shared, as far as the memory for that goes.
+void share_blocks(ForwardPlan& plan) {
+  int64_t left = RoundedBlocks::kMaxBytes;
+  for (ForwardSequence& sequence : plan.sequences) {
+    if (sequence.family_plan.packing_cost == 1) continue;
+    const int64_t bytes = RoundedBlocks::bytes_for(plan.problem, sequence);
+    sequence.shares_blocks = bytes <= left;
+    left -= sequence.shares_blocks ? bytes : 0;
+    if (!sequence.shares_blocks) plan.packing_cost = std::max(plan.packing_cost, sequence.family_plan.packing_cost);
   }
 }
 
@@ -196,7 +210,6 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Isa& isa, int th
     added.block_keys = choose_block_keys(added, tiles, forced.has_value());
     plan.tiles.keys = std::max(plan.tiles.keys, added.block_keys);
     plan.scratch_columns = std::max(plan.scratch_columns, added.family_plan.scratch_columns);
-    plan.packing_cost = std::max(plan.packing_cost, added.family_plan.packing_cost);
     plan.cost += cost(added) * static_cast<double>(problem.kv_heads);
   };
   std::vector<int64_t> shared_keys(plan.prefixes.empty() ? 0 : sequence_count(problem));
@@ -221,12 +234,13 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Isa& isa, int th
   plan.threads = small ? 1 : threads;
   choose_splits(plan);
   place_partials(plan);
+  share_blocks(plan);
   group_heads(plan);
   const int tile_rows = forced || plan.packing_cost == 1 ? tiles.queries : 2 * tiles.queries;
   tile_queries(plan, problem.chosen ? plan.tiles.queries : tile_rows);
   if (!forced && !problem.chosen) balance(plan);
   plan.grain = choose_grain(plan);
-  if (!lists.of(0).blocks.empty()) order_by_visible_scores(plan);
+  if (!lists.of(0).blocks.empty() || plan.packing_cost > 1) order_by_visible_scores(plan);
   return plan;
 }
 

@@ -30,6 +30,7 @@ struct ForwardSequence : SequencePlan {
   int64_t query_tiles;
   int64_t splits, split_keys;  ///< Split-KV: how many splits the keys make, and the keys in each
   int64_t first_work_tile;
+  bool shares_blocks;  ///< Whether its query tiles may share RoundedBlocks
   Partials partials;
   /// For a shared prefix, in place of those: each member's, from the part of the prefix's first split on.
   std::vector<Partials> partials_of_members;
@@ -67,7 +68,7 @@ struct ForwardPlan {
   int64_t max_panels = 0;       ///< In one work tile
   int64_t scratch_columns = 0;  ///< The most that a family asks for
   int64_t list_queries = 0;     ///< The most that share a list of chosen keys
-  int packing_cost = 1;         ///< The highest of any family
+  int packing_cost = 1;         ///< The highest of any sequence that does not share its blocks
   bool has_chunks = false;      ///< Whether any work tile has more than one
   std::vector<SharedPrefix> prefixes;
   std::vector<ForwardSequence>

@@ -8,12 +8,18 @@
 namespace foveal::cpu {
 
 ForwardWorker::ForwardWorker(const ForwardPlan& plan, const Kernels& kernels, const ScoreParams& params,
-                             const Programs* programs, const Epilogue& epilogue, TaskQueue& queue)
+                             const Programs* programs, const Epilogue& epilogue, RoundedBlocks& rounded,
+                             TaskQueue& queue)
     : problem_(plan.problem),
       kernels_(kernels),
       programs_(programs),
       epilogue_(epilogue),
-      loop_{.problem = plan.problem, .plan = plan, .kernels = kernels, .params = params, .queue = queue},
+      loop_{.problem = plan.problem,
+            .plan = plan,
+            .kernels = kernels,
+            .params = params,
+            .queue = queue,
+            .rounded = rounded},
       chunks_(problem_.dim_v, params.exp_scale, problem_.out.dtype),
       scratch_([this](Arena& arena) { allocate(arena); }) {}
 

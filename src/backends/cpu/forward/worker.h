@@ -12,7 +12,7 @@ class ForwardWorker {
  public:
   /// `programs` is null if the call has no functions.
   ForwardWorker(const ForwardPlan& plan, const Kernels& kernels, const ScoreParams& params, const Programs* programs,
-                const Epilogue& epilogue, TaskQueue& queue);
+                const Epilogue& epilogue, RoundedBlocks& rounded, TaskQueue& queue);
 
   /// Runs work tiles until there are none left.
   void drain();

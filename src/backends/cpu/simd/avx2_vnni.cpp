@@ -20,7 +20,7 @@ struct Avx2Bytes : Avx2ByteVector<Avx2Bytes> {
 
 }  // namespace
 
-constinit const EightBitKernel kAvxVnniPrefill = EightBitPrefill<Avx2Bytes, DotProducts<Avx2Bytes>>::kKernel;
+constinit const EightBitKernel kAvxVnniPrefill = EightBitPrefill<Avx2Bytes, ByteDotProducts<Avx2Bytes>>::kKernel;
 constinit const IntegerDecodeKernels kAvxVnniIntegerDecode = kByteDecode<Avx2Bytes>;
 
 }  // namespace foveal::cpu

@@ -28,7 +28,7 @@ struct HalfWidth : Avx2ByteVector<HalfWidth> {
 
 }  // namespace
 
-constinit const EightBitKernel kAvx512VnniPrefill = EightBitPrefill<Avx512Bytes, DotProducts<Avx512Bytes>>::kKernel;
+constinit const EightBitKernel kAvx512VnniPrefill = EightBitPrefill<Avx512Bytes, ByteDotProducts<Avx512Bytes>>::kKernel;
 constinit const IntegerDecodeKernels kAvx512VnniIntegerDecode = kByteDecode<Avx512Bytes, HalfWidth>;
 
 }  // namespace foveal::cpu

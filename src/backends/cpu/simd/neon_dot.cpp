@@ -84,7 +84,7 @@ struct NeonDot : NeonVector<NeonDot> {
 
 }  // namespace
 
-constinit const EightBitKernel kNeonDotPrefill = EightBitPrefill<NeonDot, DotProducts<NeonDot>>::kKernel;
+constinit const EightBitKernel kNeonDotPrefill = EightBitPrefill<NeonDot, ByteDotProducts<NeonDot>>::kKernel;
 constinit const IntegerDecodeKernels kNeonIntegerDecode = kByteDecode<NeonDot>;
 
 }  // namespace foveal::cpu

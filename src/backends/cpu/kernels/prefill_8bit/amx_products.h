@@ -9,7 +9,7 @@
 
 namespace foveal::cpu {
 
-/// See DotProducts.
+/// See ByteDotProducts.
 template <class V>
 class AmxByteProducts {
  public:

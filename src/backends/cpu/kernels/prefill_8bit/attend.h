@@ -5,7 +5,7 @@
 //   kDepth                       how many bytes they sum at a time
 //   second_bytes(x)              of four vectors: byte i of each word is byte 1 of that word of x[i]
 //
-// `Products` is DotProducts or AmxByteProducts.
+// `Products` is ByteDotProducts or AmxByteProducts.
 #pragma once
 
 #include "backends/cpu/kernels/prefill/attend.h"

@@ -9,7 +9,7 @@
 namespace foveal::cpu {
 
 template <class V>
-class DotProducts {
+class ByteDotProducts {
  public:
   static constexpr int kWorkPerIteration = kBytesPerWord * RegisterTile<V, kPanelVectors>::kHeight;
 
