@@ -30,6 +30,7 @@ struct FamilyPlan {
   int64_t scratch_columns = 0;
   /// How many times as long its key blocks take to pack. The forward's query tiles share them, or grow.
   int packing_cost = 1;
+  int setup_cost = 0;      ///< What a work tile of the forward takes to start, in its own scores
   bool needs_amx = false;  ///< Whether it must run under an AmxConfig
 };
 

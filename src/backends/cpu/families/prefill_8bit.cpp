@@ -15,13 +15,30 @@ namespace {
 constexpr int64_t kMinColumns = 32;
 /// More than a sequence may have that shares a prefix, so that its batch cannot change its family.
 constexpr int64_t kMinRows = 128;
+/// In scores
+constexpr int kCalibrationCost = 12'000;
+
+/// How many scores repay the rounding of a key with its value, of a query, and the wait for the first calibration.
+struct Costs {
+  double key, query, start;
+};
+
+Costs costs_against_default(const AttentionProblem& problem, const Isa& isa) {
+  // The products save less in small heads.
+  const int64_t columns = problem.dim + problem.dim_v;
+  const auto scaled = [](Costs costs, double by) { return Costs{costs.key * by, costs.query * by, costs.start * by}; };
+  if (problem.dtype == DType::bfloat16 && isa.prefill_amx != nullptr) {
+    return scaled({320, 500, 30'000}, columns < 128 ? 4 : columns < 256 ? 1.35 : 1);
+  }
+  const bool has_dots = problem.dtype == DType::bfloat16 && isa.prefill_bf16 != nullptr;
+  return scaled(has_dots ? Costs{180, 180, 60'000} : Costs{72, 72, 24'000}, columns < 128 ? 1.65 : 1);
+}
 
 /// The share of the time that the 8-bit products save which goes into rounding their operands. It is judged from a few
 /// query tiles of the first KV head. Neither the threads nor other sequences have a say, since it decides the result.
 double rounding_share(const AttentionProblem& problem, const Isa& isa, const SequencePlan& plan) {
   constexpr int64_t kTileRows = 1024, kTiles = 4, kRowsOfTile = 4;
-  // Against bfloat16 dot products, a rounded key and value are repaid by this many scores, and a query by that many.
-  constexpr double kKeyCost = 180, kQueryCost = 180;
+  const Costs costs = costs_against_default(problem, isa);
   const Partition tiles = Partition::at_most(plan.rows, kTileRows, 1);
   double cost = 0, scores = 0;
   for (int64_t index = 0, sampled = std::min(tiles.parts, kTiles); index < sampled; ++index) {
@@ -29,9 +46,9 @@ double rounding_share(const AttentionProblem& problem, const Isa& isa, const Seq
                   rows = tiles.size(tile);
     const auto [keys, blocks] = plan.reach_of(problem, 0, {first, first + rows});
     for (int64_t key = keys.begin; key < keys.end; key += kBlockSide) {
-      cost += kKeyCost * static_cast<double>(blocks.trim({key, std::min(key + kBlockSide, keys.end)}).size());
+      cost += costs.key * static_cast<double>(blocks.trim({key, std::min(key + kBlockSide, keys.end)}).size());
     }
-    cost += kQueryCost * static_cast<double>(rows);
+    cost += costs.query * static_cast<double>(rows);
     for (int64_t part = 0; part < kRowsOfTile; ++part) {
       const int64_t row = first + (2 * part + 1) * rows / (2 * kRowsOfTile);
       const Reach reach = plan.reach_of(problem, 0, {row, row + 1});
@@ -39,9 +56,8 @@ double rounding_share(const AttentionProblem& problem, const Isa& isa, const Seq
       scores += static_cast<double>(reach.keys.size() * rows) / kRowsOfTile * reach.blocks.density(reach.keys);
     }
   }
-  // The products save less in small heads, and more against float32 FMA.
-  const double saving = isa.prefill_bf16 != nullptr && problem.dtype == DType::bfloat16 ? 1 : 2.5;
-  return cost / (scores * saving * (problem.dim + problem.dim_v < 128 ? 0.6 : 1));
+  const double sampled_share = static_cast<double>(std::min(tiles.parts, kTiles)) / static_cast<double>(tiles.parts);
+  return (cost + costs.start * sampled_share / static_cast<double>(problem.kv_heads)) / scores;
 }
 
 const char* why_not(const AttentionProblem& problem, const Isa& isa, const Workload& work) {
@@ -84,6 +100,7 @@ FamilyPlan plan(const AttentionProblem& /*problem*/, const Isa& isa) {
   return {.kernel = &isa.prefill_8bit->attention,
           .block_keys = 128,
           .packing_cost = 8,
+          .setup_cost = kCalibrationCost,
           .needs_amx = isa.prefill_amx != nullptr};
 }
 

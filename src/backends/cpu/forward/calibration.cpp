@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <numeric>
 #include <vector>
@@ -30,22 +29,17 @@ int64_t sampled(Range tokens, int index) {
 /// Tokens as padded rows. The statistics pass over those that are zero or not finite, and no outlier can sway them.
 class Sample {
  public:
-  explicit Sample(int64_t columns)
-      : columns_(columns), stride_(padded_columns(columns)), tokens_(kSampleSize * stride_) {}
+  Sample(const Isa& isa, int64_t columns)
+      : isa_(isa), columns_(columns), stride_(padded_columns(columns)), tokens_(kSampleSize * stride_) {}
 
-  void add(const Kernels& kernels, const Rows& token) { kernels.read_rows(token, row(count_++)); }
+  void add(const Rows& token) { isa_.kernels->read_rows(token, row(count_++)); }
 
   /// Takes the mean of the ordinary tokens from all, and adds it to `centre`.
   void centre(float* centre) {
     const float limit = measure();
     const auto is_ordinary = [&](float size) { return size > 0 && size <= limit; };
     const auto ordinary = static_cast<float>(std::count_if(sizes_.begin(), sizes_.begin() + count_, is_ordinary));
-    Channels mean{};
-    for (int token = 0; token < count_; ++token) {
-      if (!is_ordinary(sizes_[token])) continue;
-      const float *x = row(token), share = 1 / ordinary;
-      for (int64_t c = 0; c < stride_; ++c) mean[c] += x[c] * share;
-    }
+    const Channels mean = sum([&](float size) { return is_ordinary(size) ? 1 / ordinary : 0; }, /*squares=*/false);
     for (int token = 0; token < count_; ++token) {
       if (sizes_[token] > 0) std::transform(row(token), row(token + 1), mean.begin(), row(token), std::minus());
     }
@@ -56,12 +50,7 @@ class Sample {
   Channels relative_power() {
     constexpr float kFloor = 1.0f / 256;
     const float limit = measure();
-    Channels power{};
-    for (int token = 0; token < count_; ++token) {
-      if (sizes_[token] == 0) continue;
-      const float *x = row(token), factor = 1 / std::max(limit, sizes_[token]);
-      for (int64_t c = 0; c < stride_; ++c) power[c] += (x[c] * factor) * (x[c] * factor);
-    }
+    Channels power = sum([&](float size) { return size > 0 ? 1 / std::max(limit, size) : 0; }, /*squares=*/true);
     const float mean = std::accumulate(power.begin(), power.begin() + columns_, 0.0f) / static_cast<float>(columns_);
     for (int64_t c = 0; c < stride_; ++c) power[c] = mean > 0 ? power[c] / mean + kFloor : 1;
     return power;
@@ -69,16 +58,26 @@ class Sample {
 
  private:
   float* row(int token) { return tokens_.data() + token * stride_; }
+  FloatRows rows() { return {tokens_.data(), count_, static_cast<int>(columns_)}; }
+
+  /// Of the tokens, each times factor_for(its size).
+  template <class Factor>
+  Channels sum(const Factor& factor_for, bool squares) {
+    std::array<float, kSampleSize> factors{};
+    std::transform(sizes_.begin(), sizes_.begin() + count_, factors.begin(), factor_for);
+    Channels sums{};
+    isa_.prefill_8bit->sum_tokens(rows(), factors.data(), squares, sums.data());
+    return sums;
+  }
 
   /// Finds each token's largest magnitude, or 0 if it is of no use. Returns the size beyond which one is an outlier.
   float measure() {
     constexpr float kOutlier = 4, kSmallest = 0x1p-100f, kLargest = 0x1p120f;
     std::array<float, kSampleSize> useful{};
     int count = 0;
+    isa_.prefill_8bit->measure_tokens(rows(), sizes_.data());
     for (int token = 0; token < count_; ++token) {
-      int32_t bits = 0;
-      for (const float x : std::span(row(token), stride_)) bits = std::max(bits, std::bit_cast<int32_t>(x) & INT32_MAX);
-      const auto size = std::bit_cast<float>(bits);
+      const float size = sizes_[token];
       sizes_[token] = size > kSmallest && size < kLargest ? size : 0;
       if (sizes_[token] > 0) useful[count++] = size;
     }
@@ -86,6 +85,7 @@ class Sample {
     return kOutlier * useful[count / 4];
   }
 
+  const Isa& isa_;
   int64_t columns_, stride_;
   std::vector<float> tokens_;
   std::array<float, kSampleSize> sizes_{};
@@ -98,26 +98,34 @@ float median(Channels channels, int64_t count) {
 }
 
 /// Only among the keys that the block lists leave visible, since the others may hold anything.
-void sample_keys(Mainloop& loop, Sample& keys, Sample& values) {
+template <class Visit>
+void sample_keys(Mainloop& loop, const Visit& visit) {
   const SequencePlan& plan = *loop.work.plan;
   const QueryBlocks blocks = plan.reach_of(loop.problem, loop.work.kv_head, {0, plan.rows}).blocks;
   const Range range = blocks.trim({plan.first_key, plan.end_key});
   for (int index = 0; index < kSampleSize && !range.empty(); ++index) {
     const int64_t key = sampled(range, index);
     if (blocks.trim({key, key + 1}).empty()) continue;
-    const KvBlock token = loop.blocks.readable(loop.kernels, loop.blocks.at(plan, loop.work.kv_head, key, key + 1));
-    keys.add(loop.kernels, token.keys);
-    values.add(loop.kernels, token.values);
+    visit(loop.blocks.at(plan, loop.work.kv_head, key, key + 1));
   }
 }
 
-void sample_queries(const Mainloop& loop, Sample& queries) {
+void prefetch(const Rows& token) {
+  const int64_t size = size_of(token.dtype);
+  const char* const first = static_cast<const char*>(token.base) + token.offsets[0] * size;
+  for (int64_t at = 0; token.column_stride == 1 && at < token.columns * size; at += kCacheLine) {
+    __builtin_prefetch(first + at);
+  }
+}
+
+template <class Visit>
+void sample_queries(const Mainloop& loop, const Visit& visit) {
   const AttentionProblem& problem = loop.problem;
   const SequencePlan& plan = *loop.work.plan;
   for (int index = 0; index < kSampleSize; ++index) {
     int64_t offset = 0;
     const QueryRows row = plan.rows_at(problem, loop.work.kv_head, sampled({0, plan.rows}, index), 1);
-    queries.add(loop.kernels, row.in(problem.q, problem.dim, &offset));
+    visit(row.in(problem.q, problem.dim, &offset));
   }
 }
 
@@ -125,9 +133,16 @@ void sample_queries(const Mainloop& loop, Sample& queries) {
 
 void calibrate(Mainloop& loop, Calibration& calibration) {
   const int64_t dim = loop.problem.dim, dim_v = loop.problem.dim_v;
-  Sample queries(dim), keys(dim), values(dim_v);
-  sample_queries(loop, queries);
-  sample_keys(loop, keys, values);
+  // The tokens lie far apart, so their waits for memory should overlap.
+  sample_queries(loop, prefetch);
+  sample_keys(loop, [](const KvBlock& token) { prefetch(token.keys), prefetch(token.values); });
+  Sample queries(loop.plan.isa, dim), keys(loop.plan.isa, dim), values(loop.plan.isa, dim_v);
+  sample_queries(loop, [&](const Rows& token) { queries.add(token); });
+  sample_keys(loop, [&](const KvBlock& stored) {
+    const KvBlock token = loop.blocks.readable(loop.kernels, stored);
+    keys.add(token.keys);
+    values.add(token.values);
+  });
 
   // Twice, because a large mean hides the outliers from the first.
   std::fill_n(calibration.key_centre, padded_columns(dim), 0.0f);

@@ -147,9 +147,10 @@ void balance(ForwardPlan& plan) {
   for (const ForwardSequence& sequence : plan.sequences) {
     rows += static_cast<double>(plan.problem.kv_heads * sequence.rows * sequence.splits);
   }
+  const double overhead = kKeyLoadCost * plan.packing_cost + plan.setup_cost * rows / plan.cost;  // In rows
   const auto time = [&] {
     const double waves = static_cast<double>(ceil_div(plan.work_tiles, plan.threads)) + kStraggler;
-    return waves * (rows / static_cast<double>(plan.work_tiles) + kKeyLoadCost * plan.packing_cost);
+    return waves * (rows / static_cast<double>(plan.work_tiles) + overhead);
   };
   const int panel = plan.panel_rows();
   int best = plan.tiles.queries;
@@ -173,8 +174,9 @@ int64_t choose_grain(const ForwardPlan& plan) {
   return grain_for(plan.cost, max_cost, plan.threads);
 }
 
-/// Under a mask function any rows may be the long ones, so the work tiles are put in order one by one. Where threads
-/// take several at a time, there are too many for the order to matter.
+/// Under a mask function any rows may be the long ones, so the work tiles are put in order one by one. So are
+/// those that are dear to start, since they are few. Where threads take several at a time, there are too many for the
+/// order to matter.
 void order_by_visible_scores(ForwardPlan& plan) {
   if (plan.threads == 1 || plan.grain > 1) return;
   std::vector<double> costs;
@@ -210,6 +212,7 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Isa& isa, int th
     added.block_keys = choose_block_keys(added, tiles, forced.has_value());
     plan.tiles.keys = std::max(plan.tiles.keys, added.block_keys);
     plan.scratch_columns = std::max(plan.scratch_columns, added.family_plan.scratch_columns);
+    plan.setup_cost = std::max(plan.setup_cost, added.family_plan.setup_cost);
     plan.cost += cost(added) * static_cast<double>(problem.kv_heads);
   };
   std::vector<int64_t> shared_keys(plan.prefixes.empty() ? 0 : sequence_count(problem));
@@ -240,7 +243,7 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Isa& isa, int th
   tile_queries(plan, problem.chosen ? plan.tiles.queries : tile_rows);
   if (!forced && !problem.chosen) balance(plan);
   plan.grain = choose_grain(plan);
-  if (!lists.of(0).blocks.empty() || plan.packing_cost > 1) order_by_visible_scores(plan);
+  if (!lists.of(0).blocks.empty() || plan.setup_cost > 0) order_by_visible_scores(plan);
   return plan;
 }
 

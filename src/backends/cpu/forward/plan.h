@@ -69,6 +69,7 @@ struct ForwardPlan {
   int64_t scratch_columns = 0;  ///< The most that a family asks for
   int64_t list_queries = 0;     ///< The most that share a list of chosen keys
   int packing_cost = 1;         ///< The highest of any sequence that does not share its blocks
+  int setup_cost = 0;           ///< The highest of any family
   bool has_chunks = false;      ///< Whether any work tile has more than one
   std::vector<SharedPrefix> prefixes;
   std::vector<ForwardSequence>

@@ -48,8 +48,8 @@ RoundedBlocks::RoundedBlocks(const ForwardPlan& plan) : plan_(plan) {
     while (std::ssize(offsets_) * kPieceFloats < floats) offsets_.push_back(std::ssize(offsets_) * kPieceFloats);
   }
   // Left unwritten, so that the threads take the page faults.
-  heads_.reset(new Head[next.head]);
-  lines_.reset(new Line[next.floats / kMaxLanes]);
+  heads_ = std::make_unique_for_overwrite<Head[]>(next.head);
+  lines_ = std::make_unique_for_overwrite<Line[]>(next.floats / kMaxLanes);
   states_ = std::make_unique<std::atomic<State>[]>(next.block);
 }
 

@@ -44,7 +44,7 @@ class RoundedBlocks {
   };
 
   struct Head {
-    std::atomic<State> state;
+    std::atomic<State> state = kEmpty;
     Calibration calibration;
   };
 

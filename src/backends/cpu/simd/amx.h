@@ -26,7 +26,7 @@ struct AmxVector : Avx512Bf16Vector<Local> {
 
   template <AmxTypes kTypes, int kC, int kA, int kB>
   FOVEAL_INLINE static void tile_multiply() {
-    if constexpr (kTypes == AmxTypes::bfloat16) {
+    if constexpr (kTypes == AmxTypes::bfloat16) {  // NOLINT(bugprone-branch-clone): it does not read the assembly
       asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "n"(kC), "n"(kA), "n"(kB));
     } else if constexpr (kTypes == AmxTypes::signed_bytes) {
       asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "n"(kC), "n"(kA), "n"(kB));

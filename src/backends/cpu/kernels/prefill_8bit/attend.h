@@ -9,6 +9,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/prefill/attend.h"
+#include "backends/cpu/kernels/prefill_8bit/samples.h"
 #include "backends/cpu/kernels/prefill_8bit/softmax.h"
 
 namespace foveal::cpu {
@@ -66,7 +67,9 @@ struct EightBitPrefill {
                                                            .unpack_acc = Prefill<V>::unpack_acc,
                                                            .work_per_iteration = Products::kWorkPerIteration},
                                              .quantize_queries = QuantizedQueries<V>::pack,
-                                             .restore_acc = restore_acc};
+                                             .restore_acc = restore_acc,
+                                             .measure_tokens = measure_tokens<V>,
+                                             .sum_tokens = sum_tokens<V>};
 };
 
 }  // namespace foveal::cpu

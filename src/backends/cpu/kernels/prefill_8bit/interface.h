@@ -21,6 +21,10 @@ struct EightBitKernel {
   void (*quantize_queries)(const Rows& queries, float scale, const Calibration& calibration, float* packed);
   /// Undoes the value factors in a panel's accumulator. Rounding may take no output beyond `largest`.
   void (*restore_acc)(const Panel& panel, int columns, const Calibration& calibration, float largest);
+  /// For the calibration: each token's largest magnitude, or NaN if it is not finite.
+  void (*measure_tokens)(const FloatRows& tokens, float* sizes);
+  /// A padded row: the sum of each token times its factor, or of the squares of that. A factor of 0 leaves it out.
+  void (*sum_tokens)(const FloatRows& tokens, const float* factors, bool squares, float* sums);
 };
 
 extern const EightBitKernel kAmx8BitPrefill, kAvx512VnniPrefill, kAvxVnniPrefill, kNeonDotPrefill;
