@@ -35,6 +35,8 @@ def has_8_bits(backend, dtype=None):
     if backend.is_gpu:
         return dtype != torch.float32
     needs = {"cpu-avx2": "avx_vnni"} | dict.fromkeys(["cpu-avx512", "cpu-avx512_bf16", "cpu-amx"], "avx512_vnni")
+    needs["cpu-neon"] = "asimddp"
+    # AMX is so fast in bfloat16 that calls as small as a test's do not gain.
     return needs.get(backend.name) in _CPU_FLAGS and not (backend.name == "cpu-amx" and dtype == torch.bfloat16)
 
 

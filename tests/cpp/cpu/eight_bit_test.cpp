@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "backends/cpu/isa/isa.h"
+#include "backends/cpu/forward/rounded_blocks.h"
 #include "base/log.h"
 #include "support/fixtures.h"
 #include "support/softmax.h"
@@ -85,6 +85,22 @@ TEST_P(Cpu8Bit, TheTilingChangesNoBit) {
   const ScopedSetting tiles("FOVEAL_TILES", "32x512");
   const TensorView parts = attend(x, options).out;
   for_each_index(whole, [&](const Index& at) { ASSERT_EQ(load(whole, at), load(parts, at)); });
+}
+
+TEST_P(Cpu8Bit, LongBfloat16SequencesTakeItInBoundedMemory) {
+  for (const int64_t length : {140, 2048, 1 << 20}) {
+    AttentionProblem problem{
+        .batch = 40, .seq_q = length, .seq_k = length, .heads = 4, .kv_heads = 4, .dim = 128, .dim_v = 128};
+    problem.dtype = DType::bfloat16;
+    problem.precision = Precision::eight_bit;
+    int64_t bytes = 0;
+    for (const auto& sequence : cpu::plan_forward(problem, cpu::chosen_isa(), 16, std::nullopt).sequences) {
+      EXPECT_EQ(sequence.family->name == "prefill_8bit", length > 140);
+      if (sequence.shares_blocks) bytes += cpu::RoundedBlocks::bytes_for(problem, sequence);
+    }
+    EXPECT_EQ(bytes > 0, length == 2048);
+    EXPECT_LE(bytes, cpu::RoundedBlocks::kMaxBytes);
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, Cpu8Bit, testing::ValuesIn(cpu::supported_isas()),
