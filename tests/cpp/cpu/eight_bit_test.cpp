@@ -23,8 +23,8 @@ class Cpu8Bit : public testing::TestWithParam<std::string> {
   }
 
   Inputs make_inputs(int64_t dim, int64_t dim_v) {
-    return {arrays_.normal(DType::float32, {1, 101, 2, dim}), arrays_.normal(DType::float32, {1, 603, 1, dim}),
-            arrays_.normal(DType::float32, {1, 603, 1, dim_v})};
+    return {arrays_.normal(DType::float32, {1, 151, 2, dim}), arrays_.normal(DType::float32, {1, 803, 1, dim}),
+            arrays_.normal(DType::float32, {1, 803, 1, dim_v})};
   }
 
   AttentionOutputs attend(const Inputs& x, AttentionOptions options) {
@@ -36,13 +36,13 @@ class Cpu8Bit : public testing::TestWithParam<std::string> {
     return outputs;
   }
 
-  /// Every third query is enough to meet each lane.
+  /// Every fifth query is enough to meet each lane.
   void check(const Inputs& x, const AttentionOptions& options) {
     const AttentionOutputs outputs = attend(x, options);
     const DenseCall call{x, options};
     for (int64_t index = 0; index < 2; ++index) {
       const Head head(call, 0, index);
-      for (Row row{0, 0, index}; row.query < x.q.shape[1]; row.query += 3) {
+      for (Row row{0, 0, index}; row.query < x.q.shape[1]; row.query += 5) {
         const Softmax softmax = head.softmax(row);
         const Vector actual = load_row(outputs.out, row);
         double error = 0, size = 0;
@@ -63,7 +63,7 @@ class Cpu8Bit : public testing::TestWithParam<std::string> {
 
 TEST_P(Cpu8Bit, RaggedHeadsInAWindow) {
   AttentionOptions options;
-  options.window = {.left = 451, .right = 3};
+  options.window = {.left = 601, .right = 3};
   check(make_inputs(40, 33), options);
   check(make_inputs(136, 72), options);
 }
@@ -80,7 +80,7 @@ TEST_P(Cpu8Bit, FunctionsSeeTheTrueScores) {
 TEST_P(Cpu8Bit, TheTilingChangesNoBit) {
   const Inputs x = make_inputs(64, 64);
   AttentionOptions options;
-  options.window = {.left = 451, .right = 3};
+  options.window = {.left = 601, .right = 3};
   const TensorView whole = attend(x, options).out;
   const ScopedSetting tiles("FOVEAL_TILES", "32x512");
   const TensorView parts = attend(x, options).out;

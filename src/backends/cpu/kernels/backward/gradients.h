@@ -67,9 +67,11 @@ class Gradients {
     const float *p = panel.step->scores + row, *ds = panel.step->grad_scores + row;
     float* const p_pairs = row_pairs<V>(group_, kP, panel.begin, panel.first_row + row);
     float* const ds_pairs = row_pairs<V>(group_, kDs, panel.begin, panel.first_row + row);
+    // The products sum over the lanes past the last row too, and those may hold NaN.
+    const Int<V> used = lane_numbers<V>() < panel.rows - row;
     for (int64_t key = -kOverrun; key < count + kOverrun; ++key) {
-      V::store_pairs(p_pairs + key * kRowPairsStride, load<V>(p + key * kPanelRows<V>));
-      V::store_pairs(ds_pairs + key * kRowPairsStride, load<V>(ds + key * kPanelRows<V>));
+      V::store_pairs(p_pairs + key * kRowPairsStride, used ? load<V>(p + key * kPanelRows<V>) : Float<V>{});
+      V::store_pairs(ds_pairs + key * kRowPairsStride, used ? load<V>(ds + key * kPanelRows<V>) : Float<V>{});
     }
   }
 
