@@ -17,7 +17,6 @@ BackwardWorker::BackwardWorker(const BackwardPlan& plan, const Kernels& kernels,
                                const RowGradients& row_gradients, TaskQueue& queue)
     : problem_(plan.problem),
       plan_(plan),
-      kernels_(kernels),
       params_(params),
       programs_(programs),
       epilogue_(epilogue),

@@ -47,7 +47,6 @@ class BackwardWorker {
 
   const BackwardProblem& problem_;
   const BackwardPlan& plan_;
-  const Kernels& kernels_;
   const ScoreParams& params_;
   const Programs* programs_;
   const BackwardEpilogue& epilogue_;
