@@ -89,6 +89,7 @@ def test_a_bias_gets_its_gradient(gpu):
     check_gradients(gpu, *qkv, indices=lists, mask=gpu.randn(4, 1, 290))
     with pytest.raises(ValueError, match="the gradient of a mask that is broadcast"):
         check_gradients(gpu, *qkv, indices=lists, mask=gpu.randn(4, 1, 290), deterministic=True)
+    check_gradients(gpu, *qkv, indices=lists, mask=gpu.randn(4, 1, 290).expand(2, 4, 70, 290), deterministic=True)
 
 
 def test_a_function_may_be_out_of_range_only_at_keys_that_were_not_chosen(gpu):

@@ -364,6 +364,9 @@ def test_the_backward_pass_over_chosen_keys_is_tight(architecture, variant, tmp_
     assert_no_spills(min(loops, key=len))
 
 
-def test_the_lists_of_chosen_keys_and_their_sums_compile():
-    for report, _ in _cuda_compiler.key_lists(*arguments(80, CHOSEN, "")):
+@pytest.mark.parametrize(
+    "variant", cases(CHOSEN, CHOSEN | DECODE | {"index_block": 3, "cache": ("bfloat16", 16, False)})
+)
+def test_the_lists_of_chosen_keys_and_their_sums_compile(variant):
+    for report, _ in _cuda_compiler.key_lists(*arguments(80, variant, "")):
         assert_clean(report)

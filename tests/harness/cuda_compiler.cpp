@@ -51,7 +51,7 @@ AttentionProblem make_problem(const nb::dict& fields) {
   if (number("dropout") != 0) p.dropout.threshold = 1;
   if (fields.contains("score_tables")) p.score_tables = {memory};
   if (fields.contains("index_block"))
-    p.chosen = {contiguous(memory, DType::int32, 1, 1, 1, 512), 512, number("index_block")};
+    p.chosen = {{.data = memory, .dtype = DType::int32, .column_stride = 1}, 512, number("index_block")};
   CommonOptions options;
   if (number("alibi") != 0) options.alibi_slopes = TensorView(memory, DType::float32, {p.heads});
   if (number("softcap") != 0) options.softcap = number("softcap");
@@ -231,7 +231,8 @@ void bind(nb::module_& module) {
   });
   module.def("key_lists", [](const nb::dict& fields, const nb::tuple& device, const std::string& family) {
     const runtime::Limits limits = make_limits(device);
-    const AttentionProblem problem = make_problem(fields);
+    AttentionProblem problem = make_problem(fields);
+    if (fields.contains("cache")) add_paging(problem, nb::cast<nb::tuple>(fields["cache"]));
     runtime::Defines defines = cuda::key_list_defines(problem, cuda::plan_attention(problem, limits, {family}));
     defines.add("ELEMENT", static_cast<int>(problem.dtype));
     const auto file = [&](const std::string& name) {

@@ -14,6 +14,10 @@ int unit_of(const ChosenKeys& chosen) { return static_cast<int>(std::gcd(chosen.
 
 bool tiles_share_queries(const Plan& plan) { return plan.tile_rows % plan.pack != 0; }
 
+bool has_one_query(const AttentionProblem& problem, const Plan& plan) {
+  return !problem.packed() && problem.seq_q == 1 && plan.pack <= plan.tile_rows;
+}
+
 }  // namespace
 
 void use_key_lists(const AttentionProblem& problem, Plan& plan) {
@@ -40,7 +44,8 @@ runtime::Defines key_list_defines(const AttentionProblem& problem, const Plan& p
       .add("WHOLE_UNITS", unit_of(chosen) == chosen.block)
       .add("INDEX", chosen.lists.dtype == DType::int64 ? "i64" : "int")
       .add("CONTIGUOUS", chosen.lists.column_stride == 1)
-      .add("LONE", !problem.packed() && queries_in_tile(problem, plan) == 1)
+      .add("EACH_HEAD", chosen.differ_by_head())
+      .add("ONE_QUERY", has_one_query(problem, plan))
       .add("BLOCK_M", plan.tile_rows);
   if (problem.paging) defines.add("PAGED", 1).add("KEY_STEP", 1);
   return defines;
@@ -81,12 +86,13 @@ abi::KeyLists list_keys(Call& call, const AttentionProblem& problem, const Plan&
                                    .window_words = static_cast<u32>(window_words),
                                    .member_words = static_cast<u32>(member_words)};
   static const runtime::Source source = embedded_source("backends/cuda/common/kernels/chosen/lists.cu");
-  call.launch(call.compile(source, key_list_defines(problem, plan))->kernel("list_keys"),
-              {.groups = {tiles},
-               .group_size = {abi::kListThreads},
-               .group_memory = sizeof(u32) * (window_words * 3 / 2 + member_words),
-               .overlaps = problem.packed()},  // with the launch that lists the tiles
-              listing);
+  call.launch(
+      call.compile(source, key_list_defines(problem, plan))->kernel("list_keys"),
+      {.groups = {tiles},
+       .group_size = {static_cast<uint64_t>(has_one_query(problem, plan) ? abi::kMostListThreads : abi::kListThreads)},
+       .group_memory = sizeof(u32) * (window_words * 3 / 2 + member_words),
+       .overlaps = problem.packed()},  // with the launch that lists the tiles
+      listing);
   return lists;
 }
 

@@ -121,11 +121,7 @@ struct Warp {
     block.fetch(params.lists, list, members, position + products.score_key);
     float s[SCORES], dp[SCORES];
     products.find_scores(s, dp);
-    float zero = 0;
-#pragma unroll
-    for (int i = 0; i < SCORES; ++i) {
-      if (row_of(i) == 0) zero = fmaf(s[i], 0, zero);
-    }
+    const bool suspect = !is_first_row_finite(s);
     block.score(s, p, list, t, recompute.rows, &recompute.derivative);
     bool hidden[SCORES];
 #pragma unroll
@@ -144,7 +140,7 @@ struct Warp {
     }
     store_weights<PTile>(s);
     store_weights<DSTile>(dp);
-    return zero != 0;
+    return suspect;
   }
 
   // A dS of 0 would not keep a NaN or an infinity in a key from the dQ of the queries that did not choose it.
@@ -238,11 +234,14 @@ struct Warp {
   }
 };
 
-// The heads run fastest, since in turns only tiles of different heads or sequences are free of each other.
+// The tiles go head by head, so that those which run together share their sums in L2. In turns, though, the heads run
+// fastest, since only tiles of different heads or sequences are free of each other.
 extern "C" __global__ void __launch_bounds__(THREADS, 1) backward_pass(const __grid_constant__ ScatterParams params) {
   extern __shared__ __align__(1024) char memory[];
   const AttentionParams& p = params.pass.view;
-  const u32 index = Turns::take_tile(params), batch_head = index % p.batch_heads, place = index / p.batch_heads;
+  const u32 index = Turns::take_tile(params);
+  const u32 batch_head = IN_TURNS ? index % p.batch_heads : index / p.tiles_per_head;
+  const u32 place = IN_TURNS ? index / p.batch_heads : index % p.tiles_per_head;
   if (place >= tiles_per_head(p)) return;
   const Tile t = tile_of<OWN_ROWS>(p, batch_head / p.head_groups, batch_head % p.head_groups, place, p.pack);
   const Turns turns(params, t, index);

@@ -10,6 +10,17 @@
 #ifdef UNIT
 #define CHOSEN 1
 
+// Of a thread's part of an accumulator. What is not finite in a product's right operand reaches every row.
+template <int N>
+FV_INLINE bool is_first_row_finite(const float (&x)[N]) {
+  float zero = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (row_of(i) == 0) zero = fmaf(x[i], 0, zero);
+  }
+  return zero == 0;
+}
+
 struct KeyList {
   static constexpr int EVERYONE = -1;
   static constexpr u32 NO_UNIT = 0x7fffffff / UNIT;  // past any tile's keys
@@ -19,6 +30,7 @@ struct KeyList {
   int first_query, queries;            // The queries are the list's *members*.
   int length, inner_first, inner_end;  // in positions
   int only;                            // the member whose keys are read, or EVERYONE
+  bool has_bad_queries;
 
   // Where it lies. `head` is the KV head.
   FV_INLINE static KeyList of(const AttentionParams& p, const KeyLists& all, const Tile& t, u32 head, int tile_rows) {
@@ -32,8 +44,11 @@ struct KeyList {
   // Once it has been made.
   FV_INLINE KeyList opened() const {
     const uint4 words = *reinterpret_cast<const uint4*>(header);
-    return {units,   header, first_query, queries, int(words.x * UNIT), int(words.y * UNIT), int(words.z * UNIT),
-            EVERYONE};
+    KeyList list = *this;
+    list.length = words.x * UNIT, list.inner_first = words.y * UNIT, list.inner_end = words.z * UNIT;
+    list.has_bad_queries = words.w != 0;
+    list.only = EVERYONE;
+    return list;
   }
 
   FV_INLINE u32* word_at(const KeyLists& all, u32 member, u32 word) const {
@@ -68,7 +83,9 @@ struct KeyList {
     return UNIT == 1 || (position >= inner_first && min(position + count, length) <= inner_end);
   }
 
-  FV_INLINE bool is_bad(int query) const { return (header->bad_queries >> (query - first_query) % 64u & 1) != 0; }
+  FV_INLINE bool is_bad(int query) const {
+    return has_bad_queries && (header->bad_queries >> (query - first_query) % 64u & 1) != 0;
+  }
 };
 
 #else

@@ -10,16 +10,34 @@
 //   BLOCK_M      rows in a tile
 //   INDEX        the type of an entry
 //   CONTIGUOUS   a query's entries are neighbours
-//   LONE         no tile has more than one query
+//   EACH_HEAD    the KV heads have lists of their own
+//   ONE_QUERY    each batch row has one query, in one tile
 //   WHOLE_UNITS  each entry is one unit
 #include "backends/cuda/common/kernels/chosen/key_list.cuh"
-#include "backends/cuda/common/kernels/scan.cuh"
 
-constexpr u32 WARPS = kListThreads / 32, NO_WINDOW = ~0u;
+constexpr int THREADS = ONE_QUERY ? kMostListThreads : kListThreads;
+constexpr u32 WARPS = THREADS / 32, NO_WINDOW = ~0u;
 
 FV_INLINE const INDEX* entries_of(const ListParams& p, const Tile& t, int query, u32 head) {
   return static_cast<const INDEX*>(p.indices.data) + t.batch * p.indices.batch_stride +
          (t.first_q + query) * p.indices.row_stride + head * p.indices.head_stride;
+}
+
+// The sum of the earlier threads' values. It takes far fewer instructions than scan.cuh's, which cannot use redux.
+FV_INLINE u32 sum_before(u32 value, u32& total) {
+  __shared__ u32 by_warp[WARPS];
+  const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  u32 through = value;
+#pragma unroll
+  for (u32 step = 1; step < 32; step *= 2) {
+    const u32 earlier = __shfl_up_sync(ALL_LANES, through, step);
+    if (lane >= step) through += earlier;
+  }
+  if (lane == 31) by_warp[warp] = through;
+  __syncthreads();
+  const u32 of_warp = lane < WARPS ? by_warp[lane] : 0;
+  total = __reduce_add_sync(ALL_LANES, of_warp);
+  return __reduce_add_sync(ALL_LANES, lane < warp ? of_warp : 0) + through - value;
 }
 
 struct Lister {
@@ -38,14 +56,15 @@ struct Lister {
   FV_INLINE void report(int member, i64 entry) const {
     const u32 row = (p.view.packed_tiles ? t.first_q : t.batch * p.view.seq_q) + list.first_query + member;
     report_index(p.view.faults, kIndices, row, entry);
-    atomicOr(&header.bad_queries, u64(1) << member % 64);
+    header.has_bad_queries = true;
+    atomicOr(reinterpret_cast<u32*>(&header.bad_queries) + member / 32 % 2, 1u << member % 32);
   }
 
   // Calls visit(member, unit) for the units that these members chose and may see some of, with the unit counted from
   // the window's first. The FIRST_PASS also checks the entries, and finds where the next window starts.
   template <bool FIRST_PASS, class Visit>
   FV_INLINE void for_each_unit(u32 first_member, u32 count, Visit visit) const {
-    constexpr u32 BATCH = 8;
+    constexpr u32 BATCH = 2048 / THREADS;
     const u32 ways = 1 << (31 - __clz(max(WARPS / count, 1u))), warp = threadIdx.x / 32, step = 32 * ways;
     const u32 each = WHOLE_UNITS ? 1 : p.index_block / UNIT, window_end = window + 32 * words;
     const i64 stride = CONTIGUOUS ? 1 : p.indices.column_stride;
@@ -62,8 +81,10 @@ struct Lister {
 #pragma unroll 1
       for (u32 i = threadIdx.x & (step - 1); i < p.count; i += BATCH * step) {
         INDEX batch[BATCH];
+        const INDEX* from = row + i * stride;
+        const int left = p.count - i;
 #pragma unroll
-        for (u32 j = 0; j < BATCH; ++j) batch[j] = i + j * step < p.count ? __ldg(row + (i + j * step) * stride) : -1;
+        for (u32 j = 0; j < BATCH; ++j) batch[j] = int(j * step) < left ? __ldg(from + j * step * stride) : -1;
 #pragma unroll
         for (INDEX& entry : batch) {
           if (FIRST_PASS) worst = max(worst, entry);
@@ -76,7 +97,8 @@ struct Lister {
         if (FIRST_PASS && __builtin_expect(far < high, 0)) {
 #pragma unroll
           for (const u32 first : batch) {
-            if (max(first, far) < min(first + each, high)) beyond = min(beyond, max(first, far));
+            const bool reaches = WHOLE_UNITS ? first - far < high - far : max(first, far) < min(first + each, high);
+            if (reaches) beyond = min(beyond, WHOLE_UNITS ? first : max(first, far));
           }
         }
       }
@@ -91,22 +113,23 @@ struct Lister {
 
   // Gives the length of the list with this window's units. The threads' runs are odd, and so start in different banks.
   FV_INLINE u32 rank_units(u32 listed) const {
-    const u32 run = ceil_div(words / 2, kListThreads) | 1;
+    const u32 run = ceil_div(words / 2, THREADS) | 1;
     const u32 first = threadIdx.x * run, end = min(first + run, words / 2);
     const u64* pairs = reinterpret_cast<const u64*>(bitmap);
-    int count = 0;
+    u32 count = 0;
 #pragma unroll 1
     for (u32 i = first; i < end; ++i) count += __popcll(pairs[i]);
-    const Scan sums = scan<WARPS>(count, listed, [](int a, int b) { return a + b; });
+    u32 total;
+    const u32 before = listed + sum_before(count, total);
 #pragma unroll 1
-    for (u32 i = first, rank = sums.before; i < end; rank += __popcll(pairs[i++])) ranks[i] = rank;
+    for (u32 i = first, rank = before; i < end; rank += __popcll(pairs[i++])) ranks[i] = rank;
     __syncthreads();
-    return sums.total;
+    return listed + total;
   }
 
   FV_INLINE void store_units() const {
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < words; i += kListThreads) {
+    for (u32 i = threadIdx.x; i < words; i += THREADS) {
       u32* to = list.units + ranks[i / 2] + (i % 2 ? __popc(bitmap[i - 1]) : 0);
 #pragma unroll 1
       for (u32 left = bitmap[i]; left != 0; left &= left - 1) *to++ = window + 32 * i + __ffs(left) - 1;
@@ -121,7 +144,7 @@ struct Lister {
     for (u32 done = 0; done < list.queries; done += at_once) {
       const u32 count = min(at_once, list.queries - done);
 #pragma unroll 1
-      for (u32 i = threadIdx.x; i < count * row_words; i += kListThreads) members[i] = 0;
+      for (u32 i = threadIdx.x; i < count * row_words; i += THREADS) members[i] = 0;
       __syncthreads();
       for_each_unit<false>(done, count, [&](u32 member, u32 unit) {
         const u32 rank = rank_of(unit);
@@ -129,7 +152,7 @@ struct Lister {
       });
       __syncthreads();
 #pragma unroll 1
-      for (u32 i = threadIdx.x; i < count * row_words; i += kListThreads) {
+      for (u32 i = threadIdx.x; i < count * row_words; i += THREADS) {
         const u32 word = i / count, member = i % count;
         u32* to = list.word_at(p.lists, done + member, first_word + word);
         *to = members[member * row_words + word] | (word == 0 && first % 32 != 0 ? *to : 0);
@@ -157,16 +180,16 @@ struct Lister {
     for (window = t.first_key / UNIT; window != NO_WINDOW;) {
       words = min(2 * ceil_div(ceil_div(t.first_key + t.keys, UNIT) - window, 64), p.window_words);
 #pragma unroll 1
-      for (u32 i = threadIdx.x; i < words / 2; i += kListThreads) reinterpret_cast<u64*>(bitmap)[i] = 0;
+      for (u32 i = threadIdx.x; i < words / 2; i += THREADS) reinterpret_cast<u64*>(bitmap)[i] = 0;
       if (threadIdx.x == 0) next_window = NO_WINDOW;
       __syncthreads();
-      for_each_unit<true>(0, LONE ? 1 : list.queries,
+      for_each_unit<true>(0, ONE_QUERY ? 1 : list.queries,
                           [&](u32, u32 unit) { atomicOr(bitmap + unit / 32, 1u << unit % 32); });
       __syncthreads();
       const u32 next = next_window, total = rank_units(listed);
       store_units();
       if (UNIT > 1 && threadIdx.x == 0) count_inner(listed, total);
-      if (!LONE && list.queries > 1 && total > listed) store_members(listed, total);
+      if (!ONE_QUERY && list.queries > 1 && total > listed) store_members(listed, total);
       listed = total;
       window = next;
       __syncthreads();
@@ -185,25 +208,41 @@ FV_INLINE bool is_in_sequence(const ListParams& p, const Tile& t) {
          (t.first_q >= load_index(p.cu_seqlens_q, 0) && t.first_q < load_index(p.cu_seqlens_q, p.batch));
 }
 
-// For a sequence with one query, so that they come from memory while its length does.
-FV_INLINE void prefetch_entries(const ListParams& p, int batch, u32 head) {
+FV_INLINE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
+// So that a query's entries come from memory while its sequence's length does, and with them its row of the table.
+FV_INLINE void prefetch_rows(const ListParams& p, int batch, u32 head) {
   const u32 entry = threadIdx.x * (32 / sizeof(INDEX));
-  if (CONTIGUOUS && entry < p.count)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(entries_of(p, {batch}, 0, head) + entry));
+  if (CONTIGUOUS && entry < p.count) prefetch(entries_of(p, {batch}, 0, head) + entry);
+  if (PAGED && u64(entry) * p.view.paging.page_size < p.view.seq_k)
+    prefetch(table_address(p.view.paging, batch, entry));
+}
+
+// The same, with what is known at compile time filled in.
+FV_INLINE ListParams with_constants(ListParams p) {
+  if (WHOLE_UNITS) p.index_block = UNIT;
+  if (!EACH_HEAD) p.lists.heads = 1;
+  if (ONE_QUERY) {
+    p.view.packed_tiles = nullptr;
+    p.view.seq_q = p.view.pack = p.view.tiles_per_head = 1;
+  }
+  return p;
 }
 
 // The grid has a CTA for each header.
-extern "C" __global__ void __launch_bounds__(kListThreads, 4) list_keys(const __grid_constant__ ListParams p) {
+extern "C" __global__ void __launch_bounds__(THREADS, kMostListThreads / THREADS)
+    list_keys(const __grid_constant__ ListParams given) {
   extern __shared__ __align__(16) u32 memory[];
   __shared__ ListHeader header;
   __shared__ u32 next_window;
   await_earlier_kernel();
   admit_next_kernel();
+  const ListParams p = with_constants(given);
   const u32 place = blockIdx.x % p.view.tiles_per_head, batch_head = blockIdx.x / p.view.tiles_per_head;
   if (place >= tiles_per_head(p.view)) return;
-  const u32 head = batch_head % p.lists.heads;
-  if (PAGED && !p.view.packed_tiles) prefetch_entries(p, batch_head / p.lists.heads, head);
-  const Tile t = tile_of<BLOCK_M>(p.view, batch_head / p.lists.heads, 0, place, p.view.pack);
+  const u32 batch = batch_head / p.lists.heads, head = batch_head % p.lists.heads;
+  if (ONE_QUERY) prefetch_rows(p, batch, head);
+  const Tile t = tile_of<BLOCK_M>(p.view, batch, 0, place, p.view.pack);
   const KeyList list = KeyList::of(p.view, p.lists, t, head, BLOCK_M);
   if (threadIdx.x == 0) header = {};
   if (!t.bad && is_in_sequence(p, t)) {

@@ -14,8 +14,9 @@ constexpr int kMostUnitKeys = 16;  // divides every block of keys
 struct alignas(16) ListHeader {
   u32 units;
   u32 inner_first, inner_end;  // No rule of position hides a part of the units from the first up to the end.
-  u32 tainted;                 // Set by attention; see splits.cuh.
-  u64 bad_queries;             // a bit for each that has an index past the keys
+  u32 has_bad_queries;
+  u64 bad_queries;  // a bit for each that has an index past the keys
+  u32 tainted;      // Set by attention; see splits.cuh.
 };
 
 // Each query has room for its own units and its share of the bits, and a list lies in that of its tile's queries.
@@ -29,7 +30,8 @@ struct KeyLists {
   int repairs;                 // whether this launch is the one for tainted tiles
 };
 
-constexpr int kListThreads = 256;
+// A decoding step waits for its few lists, so each of those gets more threads.
+constexpr int kListThreads = 256, kMostListThreads = 1024;
 
 struct ListParams {
   AttentionParams view;

@@ -16,10 +16,15 @@ struct ListedSplits {
 
   FV_INLINE explicit ListedSplits(const SplitKvParams& p) : p(p) {}
 
+  // The launch overlaps that of the kernel which makes the lists, or of the one that it repairs.
   FV_INLINE bool next(Split& split) {
 #pragma unroll 1
-    while (split.find(p, index)) {
+    while (split.work.find(p, index)) {
       KeyList& list = split.work.list;
+      list = KeyList::of(p, p.lists, split.work.tile, split.work.kv_head(p), BLOCK_M);
+      await_earlier_kernel();
+      list = list.opened();
+      split.take_share(p);
       const bool repairs = p.lists.repairs && list.header->tainted && member < list.queries;
       if (repairs) {
         Tile& t = split.work.tile;
@@ -33,6 +38,7 @@ struct ListedSplits {
       member = 0;
       if (!p.lists.repairs) return true;
     }
+    await_earlier_kernel();
     return false;
   }
 };
@@ -43,16 +49,12 @@ FV_INLINE int member_of(const SplitKvParams& p, const WorkTile& work, int row) {
   return place.present ? place.query - work.list.first_query : -1;
 }
 
-// Before the epilogue of a thread's two rows, of which the first is `row`. Such a value reaches both of them.
+// Before the epilogue of a thread's two rows, of which the first is `row`.
 template <int M>
 FV_INLINE void check_results(const SplitKvParams& p, const WorkTile& work, int row, const float (&o)[M],
                              float (&row_sum)[2]) {
-  float zero = 0;
-#pragma unroll
-  for (int i = 0; i < M; ++i) {
-    if (row_of(i) == 0) zero = fmaf(o[i], 0, zero);
-  }
-  if (zero != 0 && work.list.queries > 1) work.list.header->tainted = true;
+  if (work.list.queries > 1 && !is_first_row_finite(o)) work.list.header->tainted = true;
+  if (__builtin_expect(!work.list.has_bad_queries, 1)) return;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     if (work.list.is_bad(work.place(p, row + 8 * r).query)) row_sum[r] = not_a_number();

@@ -145,7 +145,8 @@ FV_COMBINE_KERNEL(kCombineResidents / 2) combine_splits(const __grid_constant__ 
   const bool found = work.find(p, blockIdx.x);
   Partials partials = Partials::of_splits(p);
   // A table may have room for far more keys than there are, and the splits past those have nothing.
-  if (PAGED && found) partials.count = ceil_div(max(work.blocks(), 1u), max(Split::blocks_each(p, work), 1u));
+  if (PAGED && !CHOSEN && found)
+    partials.count = ceil_div(max(work.blocks(), 1u), max(Split::blocks_each(p, work), 1u));
   await_earlier_kernel();
   if (found) combine_tile(p, work, partials);
 }

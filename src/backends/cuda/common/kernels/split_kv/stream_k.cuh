@@ -33,7 +33,6 @@ FV_INLINE bool is_under_stream_k(const SplitKvParams& p) {
 
 // As a kernel starts. That for the own keys admits the next one later, once the lists that both read are ready.
 FV_INLINE void admit_combine() {
-  if (CHOSEN) await_earlier_kernel();  // Both read the lists of keys too.
   if (PREFIXES != kOwnKeys) admit_next_kernel();
 }
 

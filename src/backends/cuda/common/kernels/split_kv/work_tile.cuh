@@ -21,7 +21,7 @@ struct WorkTile {
   int column;
   int first_member;  // of a shared tile's group
 #if CHOSEN
-  KeyList list;  // The blocks are of this, and not of the tile's keys.
+  KeyList list;  // ListedSplits sets it. The blocks are of this, and not of the tile's keys.
 #endif
 
   struct Place {
@@ -36,9 +36,6 @@ struct WorkTile {
     if (index / p.chunks >= per_head * p.batch_heads) return false;
     tile = tile_at<BLOCK_M>(p, index / p.chunks, per_head, p.pack);
     column = index % p.chunks * DIM_V;
-#if CHOSEN
-    list = KeyList::of(p, p.lists, tile, kv_head(p), BLOCK_M).opened();
-#endif
     return true;
   }
 
@@ -96,13 +93,17 @@ struct Split {
 
   // The splits of a work tile lie a grid row apart. Neighbours then read the same keys of different heads, which in the
   // usual layout are neighbours in memory.
-  FV_INLINE bool find(const SplitKvParams& p, u32 index = blockIdx.x) {
-    if (!work.find(p, index)) return false;
+  FV_INLINE void take_share(const SplitKvParams& p) {
     const u32 each = blocks_each(p, work);
     number = blockIdx.y;
     first = number * each;
     end = min(first + each, work.blocks());
     partials = Partials::of_splits(p);
+  }
+
+  FV_INLINE bool find(const SplitKvParams& p) {
+    if (!work.find(p, blockIdx.x)) return false;
+    take_share(p);
     return true;
   }
 };
