@@ -37,9 +37,9 @@ elseif(foveal_processor MATCHES "^(aarch64|arm64)$")
   set_property(SOURCE src/backends/cpu/isa/isa.cpp APPEND PROPERTY COMPILE_DEFINITIONS FOVEAL_CPU_NEON)
 endif()
 
-if(FOVEAL_TESTS AND foveal_avx512 AND CMAKE_SYSTEM_NAME STREQUAL Linux)
+if(FOVEAL_TESTS AND (foveal_avx512 OR foveal_processor STREQUAL aarch64) AND CMAKE_SYSTEM_NAME STREQUAL Linux)
   # The linker could give a function that these files export to a caller on a processor that cannot run it.
   add_test(NAME Cpu.WideInstructionSetsExportNoCode COMMAND_EXPAND_LISTS
-           COMMAND ${CMAKE_NM} --defined-only "$<FILTER:$<TARGET_OBJECTS:foveal>,INCLUDE,simd/a[mv]x>")
+           COMMAND ${CMAKE_NM} --defined-only "$<FILTER:$<TARGET_OBJECTS:foveal>,INCLUDE,simd/(a[mv]x|neon_dot)>")
   set_tests_properties(Cpu.WideInstructionSetsExportNoCode PROPERTIES FAIL_REGULAR_EXPRESSION " [TW] _Z")
 endif()

@@ -30,8 +30,10 @@ Costs costs_against_default(const AttentionProblem& problem, const Isa& isa) {
   if (problem.dtype == DType::bfloat16 && isa.prefill_amx != nullptr) {
     return scaled({320, 500, 30'000}, columns < 128 ? 4 : columns < 256 ? 1.35 : 1);
   }
-  const bool has_dots = problem.dtype == DType::bfloat16 && isa.prefill_bf16 != nullptr;
-  return scaled(has_dots ? Costs{180, 180, 60'000} : Costs{72, 72, 24'000}, columns < 128 ? 1.65 : 1);
+  if (problem.dtype == DType::bfloat16 && isa.prefill_bf16 != nullptr) {
+    return scaled({180, 180, 60'000}, columns < 128 ? 1.65 : 1);
+  }
+  return scaled({72, 72, 24'000}, columns < 128 ? 1.65 : columns < 256 ? 1.2 : 1);
 }
 
 /// The share of the time that the 8-bit products save which goes into rounding their operands. It is judged from a few
