@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/chosen/kernels/operands.cuh"
-#include "backends/cuda/general/kernels/products.cuh"
+#include "backends/cuda/common/kernels/sm80/products.cuh"
 
 // Own rows of float32, where they lie.
 struct GlobalTile {

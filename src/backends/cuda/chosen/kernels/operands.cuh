@@ -1,6 +1,6 @@
 // The tiles that the backward pass over chosen keys has in shared memory.
 //
-// Macros, beside those of backward/work_tile.cuh and general/kernels/tiles.cuh:
+// Macros, beside those of backward/work_tile.cuh and common/kernels/sm80/tiles.cuh:
 //   WGMMA           the products are on wgmma, and not on mma.sync
 //   DIM, DIM_V      head sizes, rounded up to multiples of kSumColumns, or for wgmma of 64
 //   STEP_KEYS       the keys that the CTA has at a time. BLOCK_N are those whose scores one warp computes.
@@ -9,7 +9,7 @@
 #pragma once
 
 #include "backends/cuda/chosen/kernels/params.h"
-#include "backends/cuda/general/kernels/tiles.cuh"
+#include "backends/cuda/common/kernels/sm80/tiles.cuh"
 #if WGMMA
 #include "backends/cuda/common/kernels/sm90/tma.cuh"
 #endif

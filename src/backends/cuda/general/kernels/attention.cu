@@ -22,9 +22,9 @@
 #include "backends/cuda/common/kernels/epilogue.cuh"
 #include "backends/cuda/common/kernels/function_mask.cuh"
 #include "backends/cuda/common/kernels/lazy_softmax.cuh"
+#include "backends/cuda/common/kernels/sm80/products.cuh"
 #include "backends/cuda/common/kernels/split_kv/combine.cuh"
 #include "backends/cuda/common/kernels/split_kv/work_tile.cuh"
-#include "backends/cuda/general/kernels/products.cuh"
 #if PAGED || CHOSEN
 #include "backends/cuda/general/kernels/key_pages.cuh"
 #else

@@ -7,9 +7,9 @@
 #pragma once
 
 #include "backends/cuda/common/kernels/block_mask.cuh"
+#include "backends/cuda/common/kernels/sm80/products.cuh"
 #include "backends/cuda/common/kernels/split_kv/work_tile.cuh"
 #include "backends/cuda/general/kernels/page_copy.cuh"
-#include "backends/cuda/general/kernels/products.cuh"
 #ifdef STORED_VALUES
 #include "backends/cuda/general/kernels/integer_copy.cuh"
 #endif

@@ -1,8 +1,8 @@
 // Copying blocks of keys and values from dense or packed tensors. key_pages.cuh does the same for a paged cache.
 #pragma once
 
+#include "backends/cuda/common/kernels/sm80/products.cuh"
 #include "backends/cuda/common/kernels/split_kv/work_tile.cuh"
-#include "backends/cuda/general/kernels/products.cuh"
 
 constexpr bool VALUES_BY_COLUMN = false;
 

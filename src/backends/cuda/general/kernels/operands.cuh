@@ -11,7 +11,7 @@
 #pragma once
 
 #include "backends/cuda/common/kernels/backward/work_tile.cuh"
-#include "backends/cuda/general/kernels/products.cuh"
+#include "backends/cuda/common/kernels/sm80/products.cuh"
 
 static_assert(OWN_ROWS == 16 * ROW_TILES * WARPS && BLOCK_N % 16 == 0, "the plan");
 

@@ -4,8 +4,8 @@
 // it needs, and the thread that copied it widens it there.
 #pragma once
 
+#include "backends/cuda/common/kernels/sm80/tiles.cuh"
 #include "backends/cuda/common/kernels/stored.cuh"
-#include "backends/cuda/general/kernels/tiles.cuh"
 
 constexpr int SPREAD = PER_VECTOR / PER_CHUNK;
 

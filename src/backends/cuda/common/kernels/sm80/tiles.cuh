@@ -1,4 +1,4 @@
-// The general family's tiles in shared memory, and the copies that fill them.
+// Tiles in shared memory for mma.sync, and the copies that fill them.
 #pragma once
 
 #include "backends/cuda/common/kernels/prelude.cuh"

@@ -7,7 +7,7 @@
 
 #include "backends/cuda/common/kernels/mma.cuh"
 #include "backends/cuda/common/kernels/presets.cuh"
-#include "backends/cuda/general/kernels/tiles.cuh"
+#include "backends/cuda/common/kernels/sm80/tiles.cuh"
 
 template <int COLUMNS>
 constexpr int SLICES = COLUMNS* ELEMENT_SIZE / 32;
