@@ -74,6 +74,7 @@ def _patched(work: str, machine: str, only: str) -> Recorded:
 _README: list[Recorded | Fastest] = [
     _vllm("H100, vLLM serving an 8B Llama: 128 requests after one long prompt", "shared"),
     _vllm("The same: prompts of 64k tokens", "long"),
+    _vllm("The same: prompts of 64k tokens, with 8-bit attention", "long, 8bit"),
     _vllm("The same: 128 chats", "chat"),
     _patched("H100, a compiled step of Wan 1.3B at 32k tokens", "h100", "^Wan.*bfloat16$"),
     _patched("H100, ViT-B/16 at batch 256", "h100", "^ViT"),
@@ -105,6 +106,7 @@ _README: list[Recorded | Fastest] = [
 _VLLM = [
     _vllm("128 requests: 16,384 shared tokens and 64 of their own in, 128 out", "shared"),
     _vllm("2 requests: 65,536 tokens in, 64 out", "long"),
+    _vllm('The same, with `precision="8bit"`', "long, 8bit"),
     _vllm("128 requests: 1,024 tokens in, 128 out", "chat"),
 ]
 

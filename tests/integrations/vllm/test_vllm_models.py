@@ -63,7 +63,7 @@ def check_generation(folder, model, **options):
     results, engine, tolerance = check("engine.generate", (folder, ROUNDS, STEPS), error_from(model), **options)
     assert engine.counters["prefix_cache_hits"] >= 3 * 256
     assert engine.graphs or not ON_GPU
-    assert engine.precisions == {"full"}
+    assert engine.precisions <= {"full"}  # A step that a graph replays makes no call.
     return results, engine, tolerance
 
 
