@@ -138,13 +138,14 @@ def test_the_hopper_backward_loops_are_tight(variant, count, tmp_path):
         (100, {"dim": 64}),
         (100, {"dim": 128, "causal": 1}),
         (120, {"dim": 128, "deterministic": True}),
+        (80, {"dim": 256}),
     ],
     ids=str,
 )
 def test_the_general_backward_loops_are_tight(architecture, variant, tmp_path):
     kernel, loops = compile_backward(architecture, variant, tmp_path, "general")
     assert kernel.startswith("cuda general")
-    assert len(loops) == (2 if "two-pass" in kernel else 1)
+    assert len(loops) == (2 if "two-pass" in kernel or "paired" in kernel else 1)
     for loop in loops:
         assert_no_spills(loop)
 

@@ -50,4 +50,6 @@ def main_loop(cubin, folder):
 
 def product_loops(cubin, folder):
     """The loops over blocks of a backward pass or the grouped family, in which a warpgroup may have no exponentials."""
-    return list(_loops(cubin, folder, lambda loop: "HGMMA" in loop or {"HMMA", "MUFU"} <= loop))
+    return list(
+        _loops(cubin, folder, lambda loop: "HGMMA" in loop or {"HMMA", "F2FP"} <= loop or {"HMMA", "MUFU"} <= loop)
+    )

@@ -142,7 +142,10 @@ std::string describe(const AttentionProblem& problem, const Plan& plan) {
 }
 
 std::string describe(const BackwardProblem& problem, const BackwardPlan& plan) {
-  return describe(problem, plan.keys).append(plan.queries ? " two-pass backward" : " backward");
+  return describe(problem, plan.keys)
+      .append(plan.queries       ? " two-pass backward"
+              : plan.keys.paired ? " paired backward"
+                                 : " backward");
 }
 
 }  // namespace foveal::cuda

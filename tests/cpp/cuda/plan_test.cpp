@@ -4,6 +4,7 @@
 
 #include "backends/cuda/families.h"
 #include "problem/layout.h"
+#include "problems.h"
 
 namespace foveal::cuda {
 namespace {
@@ -12,39 +13,8 @@ using testing::HasSubstr;
 using testing::StartsWith;
 using testing::ThrowsMessage;
 
-runtime::Limits gpu(int architecture, int processors, size_t kibibytes) {
-  return {.group_memory = kibibytes << 10,
-          .architecture = architecture,
-          .processors = processors,
-          .processor_memory = (kibibytes + 1) << 10};
-}
-
-const runtime::Limits kH100 = gpu(90, 132, 227), kA100 = gpu(80, 108, 163), kRtx4090 = gpu(89, 128, 99);
-alignas(16) char memory[32];
-
-AttentionProblem problem_of(DType dtype, int64_t dim, int64_t dim_v, int64_t seq_q = 4096, int64_t seq_k = 4096) {
-  AttentionProblem p{.dtype = dtype,
-                     .batch = 2,
-                     .seq_q = seq_q,
-                     .seq_k = seq_k,
-                     .heads = 32,
-                     .kv_heads = 8,
-                     .dim = dim,
-                     .dim_v = dim_v};
-  p.q = p.k = contiguous(memory, dtype, 2, seq_k, 32, round_up(dim, 8));
-  p.v = p.out = contiguous(memory, dtype, 2, seq_k, 32, round_up(dim_v, 8));
-  return p;
-}
-
 std::string kernel_for(const AttentionProblem& problem, const runtime::Limits& limits = kH100) {
   return describe(problem, plan_attention(problem, limits));
-}
-
-AttentionProblem paged(AttentionProblem p, DType stored, int64_t page = 16) {
-  p.k.dtype = p.v.dtype = stored;
-  p.paging = {.blocks = 9, .page = page, .k = {.group = p.dim}, .v = {.group = p.dim_v}};
-  if (p.seq_q <= kFewQueries) p.paging->most_queries = kFewQueries;
-  return p;
 }
 
 AttentionProblem in_integers(AttentionProblem p, Format format) {
@@ -290,6 +260,17 @@ TEST(CudaBackwardPlan, EveryHeadSizeFitsEveryGpuWithEveryOption) {
       }
     }
   }
+}
+
+TEST(CudaBackwardPlan, WideHeadsArePairedWhereSharedMemoryAllows) {
+  const auto is_paired = [](int dim, const runtime::Limits& limits) {
+    return plan_backward(backward_of(problem_of(DType::bfloat16, dim, dim)), limits).keys.paired;
+  };
+  EXPECT_FALSE(is_paired(64, kA100));
+  EXPECT_TRUE(is_paired(128, kA100));
+  EXPECT_TRUE(is_paired(256, kA100));
+  EXPECT_FALSE(is_paired(256, kRtx4090));
+  EXPECT_FALSE(is_paired(272, kA100));
 }
 
 TEST(CudaBackwardPlan, ADeterministicCallAddsNothingUpAtomically) {

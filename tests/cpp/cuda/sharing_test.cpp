@@ -3,18 +3,12 @@
 
 #include <gmock/gmock.h>
 
-#include "problem/layout.h"
+#include "problems.h"
 
 namespace foveal::cuda {
 namespace {
 
-constexpr runtime::Limits kH100 = {
-    .group_memory = 227 << 10, .architecture = 90, .processors = 132, .processor_memory = 228 << 10};
-constexpr runtime::Limits kA100 = {
-    .group_memory = 163 << 10, .architecture = 80, .processors = 108, .processor_memory = 164 << 10};
-
 AttentionProblem decodes(DType dtype = DType::bfloat16, int64_t dim = 128) {
-  alignas(16) static char memory[16];
   AttentionProblem p{
       .dtype = dtype, .batch = 64, .seq_q = 1, .seq_k = 8192, .heads = 32, .kv_heads = 8, .dim = dim, .dim_v = dim};
   p.q = p.k = p.v = p.out = contiguous(memory, dtype, 64, 16, 32, dim);

@@ -15,6 +15,7 @@ enum class Side : uint8_t { queries, keys };
 struct Pass : Plan {
   Side side = Side::queries;
   bool adds_dq = false;
+  bool paired = false;   ///< Whether its threads are two rows, of which one sums dK and the other dV
   bool partial = false;  ///< Whether its results go through float32 scratch
 };
 

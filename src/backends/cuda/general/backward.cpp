@@ -22,6 +22,7 @@ struct Shape {
   int warps, row_tiles, block;
   int stages = 1;
   bool own_in_shared = true, adds_dq = false;
+  bool paired = false;  ///< Then `warps` counts pairs. See kernels/backward_paired.cu.
 
   int rows() const { return 16 * warps * row_tiles; }
 };
@@ -29,6 +30,7 @@ struct Shape {
 // Two row tiles a warp halve the reads of shared memory, which otherwise bound the speed.
 constexpr std::array<Shape, 8> kPassShapes = {
     {{4, 2, 32}, {8, 1, 64}, {8, 1, 32}, {4, 1, 64}, {4, 1, 32}, {8, 1, 16}, {4, 1, 16}, {2, 1, 16}}};
+constexpr std::array<std::array<int, 2>, 4> kPairedShapes = {{{2, 64}, {2, 32}, {1, 64}, {1, 32}}};  // row tiles, block
 constexpr std::array<Shape, 3> kMaskShapes = {{{4, 1, 64}, {4, 1, 32}, {4, 1, 16}}};
 
 enum class Kernel : uint8_t { backward_pass, mask_gradient };
@@ -64,6 +66,27 @@ class Planner {
         concat("attention_backward: no tiles fit in ", limits_.group_memory, " bytes of shared memory"));
   }
 
+  /// For kernels/backward_paired.cu, if it is the faster and fits.
+  std::optional<Pass> choose_paired() const {
+    if (size_ != 2 || dim_ + dim_v_ <= kMaxColumns / 2) return std::nullopt;
+    Planner whole = *this;
+    whole.width_ = dim_;
+    whole.width_v_ = dim_v_;
+    whole.chunks_ = 1;
+    whole.columns_ = std::max(dim_, dim_v_);
+    for (const auto& [row_tiles, block] : kPairedShapes) {
+      const Shape shape = {
+          .warps = 4, .row_tiles = row_tiles, .block = block, .stages = 2, .adds_dq = true, .paired = true};
+      // With one row tile it gains only by doing without chunks.
+      if (row_tiles == 1 ? chunks_ == 1 : view_.seq_q <= 64) continue;
+      if (whole.columns_ <= kMaxColumns && whole.fits_registers(shape) &&
+          whole.shared_bytes(shape) <= limits_.group_memory) {
+        return whole.plan(shape);
+      }
+    }
+    return std::nullopt;
+  }
+
  private:
   bool fits_registers(Shape shape) const {
     // float32 holds two more sets of scores: partial sums at first, and then both parts of an operand.
@@ -73,13 +96,15 @@ class Planner {
                         (shape.block > 16 ? function_registers(view_, scores, side_ == Side::queries) : 0);
     // On sm_100 the rest of a pass over keys takes more registers, and the largest tiles would spill.
     const int budget = limits_.architecture / 10 == 10 && side_ == Side::keys ? 172 : 192;
-    return shape.row_tiles * (sums + (size_ == 4 ? 4 : 2) * scores + options) <= budget;
+    return shape.row_tiles * (sums + (size_ == 4 ? 4 : shape.paired ? 1 : 2) * scores + options) <= budget;
   }
 
   size_t shared_bytes(Shape shape) const {
     const auto pitch = [&](size_t columns) { return columns * size_ + 16; };
     const size_t own = shape.own_in_shared ? shape.rows() * (pitch(dim_) + pitch(dim_v_)) : 0;
     const size_t operands = own + (pitch(width_) + pitch(width_v_)) * shape.stages * shape.block;
+    // A paired pass has one stage of dO, and P in float32.
+    if (shape.paired) return operands - shape.block * pitch(width_v_) + sizeof(float) * shape.rows() * shape.block;
     if (kernel_ == Kernel::mask_gradient) return std::max(operands, sizeof(float) * shape.rows() * (shape.block + 1));
     return operands + (shape.adds_dq ? shape.rows() * pitch(shape.block) : 0);
   }
@@ -87,11 +112,12 @@ class Planner {
   Pass plan(Shape shape) const {
     Pass pass{{.tile_rows = shape.rows(),
                .tile_keys = shape.block,
-               .threads = 32 * shape.warps,
+               .threads = (shape.paired ? 64 : 32) * shape.warps,
                .shared_bytes = shared_bytes(shape),
                .chunks = chunks_},
               side_,
-              shape.adds_dq};
+              shape.adds_dq,
+              shape.paired};
     pass.resident = count_residents(pass, limits_);
     pass.defines = pass_defines(view_, pass);
     pass.defines.add("DIM", dim_)
@@ -142,16 +168,21 @@ int64_t MaskAxes::product(bool of_summed) const {
 Pass plan_pass(const BackwardProblem& problem, const runtime::Limits& limits, Side side) {
   static const runtime::Source source = embedded_source("backends/cuda/general/kernels/backward.cu");
   const bool may_add_dq = side == Side::keys && allows_one_pass(problem);
-  Pass pass = Planner(problem, limits, side, Kernel::backward_pass).choose(kPassShapes, 2, may_add_dq);
-  pass.source = &source;
+  static const runtime::Source paired_source = embedded_source("backends/cuda/general/kernels/backward_paired.cu");
+  const Planner planner(problem, limits, side, Kernel::backward_pass);
+  const std::optional<Pass> paired = may_add_dq ? planner.choose_paired() : std::nullopt;
+  Pass pass = paired ? *paired : planner.choose(kPassShapes, 2, may_add_dq);
+  pass.source = paired ? &paired_source : &source;
   place_results(problem, limits, pass, can_store_pairs);
   return pass;
 }
 
 void launch_pass(Call& call, const BackwardProblem& problem, const Pass& pass, const abi::PassParams& params) {
   const uint64_t work_tiles = count_tiles(params.view) * pass.chunks;
-  launch_with_functions(call, problem, call.compile(*pass.source, pass.defines)->kernel("backward_pass"),
-                        launch_of(pass, {work_tiles, params.splits}), params);
+  runtime::Launch launch = launch_of(pass, {work_tiles, params.splits});
+  if (pass.paired) launch.group_size = {launch.group_size.x / 2, 2};
+  launch_with_functions(call, problem, call.compile(*pass.source, pass.defines)->kernel("backward_pass"), launch,
+                        params);
 }
 
 Pass plan_mask_gradient(const BackwardProblem& problem, const runtime::Limits& limits, Side side) {

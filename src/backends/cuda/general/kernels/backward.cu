@@ -13,16 +13,12 @@
 //   CHUNKS        which divide WIDTH and WIDTH_V
 //   ADDS_DQ       only in 16-bit, in one chunk, with the own rows in shared memory
 //   SHARED_BYTES  the shared memory that the launch will ask for
-#include "backends/cuda/common/kernels/backward/epilogue.cuh"
 #include "backends/cuda/common/kernels/backward/query_sums.cuh"
-#include "backends/cuda/common/kernels/backward/recompute.cuh"
-#include "backends/cuda/general/kernels/operands.cuh"
+#include "backends/cuda/general/kernels/pass.cuh"
 
 constexpr int CHUNK = WIDTH / CHUNKS, CHUNK_V = BY_KEYS ? WIDTH_V / CHUNKS : 16;
 constexpr int DS_PITCH = PITCH<BLOCK_N>;
 static_assert(OPERAND_BYTES + (ADDS_DQ ? OWN_ROWS * DS_PITCH : 0) == SHARED_BYTES, "the plan");
-
-using Pairs = OperandA<BLOCK_N>[ROW_TILES];
 
 FV_INLINE void pack_pairs(Pairs& pairs, const Scores& x) {
 #pragma unroll
@@ -49,12 +45,7 @@ struct Warp {
 
   FV_INLINE auto statistics(int row_tile, int head, int block) const {
     if constexpr (BY_KEYS) {
-      return block_statistics<SCORES>([=](int k, int byte) {
-        const int query = block + k * kMmaRows;
-        const float* at = statistics_at(
-            p.row_tiles, query < work.streamed ? row_tile_of(head) + u32(query) / kMmaRows : p.row_tiles.idle);
-        return __ldg(reinterpret_cast<const int4*>(reinterpret_cast<const char*>(at) + byte));
-      });
+      return streamed_statistics(p, work, head, block);
     } else {
       return own_statistics[row_tile];
     }
@@ -192,19 +183,6 @@ struct Warp {
     }
     if (BLOCK_MASK) await_copies();  // of the own rows, if no block was visible
   }
-
-  template <int M>
-  FV_INLINE void store(int result, int columns, const float (&row_tiles)[ROW_TILES][M]) const {
-    const int column = chunk * 2 * M;
-#pragma unroll
-    for (int m = 0; m < ROW_TILES; ++m) {
-      if (ELEMENT == kFloat32 || p.partial) {
-        store_row_tile<kFloat32>(p, work, result, first_row + 16 * m, column, columns - column, row_tiles[m]);
-      } else {
-        store_row_tile<ELEMENT>(p, work, result, first_row + 16 * m, column, columns - column, row_tiles[m]);
-      }
-    }
-  }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) backward_pass(const __grid_constant__ PassParams p) {
@@ -214,6 +192,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) backward_pass(const __g
   Warp warp = {p, work_tile_at(p, index, per_head, blockIdx.y), shared_address(memory), uniform(threadIdx.x / 32),
                int(blockIdx.x % CHUNKS)};
   if (warp.work.steps > 0) warp.mainloop();
-  warp.store(0, p.view.dim, warp.sums);
-  if (BY_KEYS) warp.store(1, p.view.dim_v, warp.sums_v);
+  store_row_tiles(p, warp.work, 0, warp.first_row, warp.chunk * CHUNK, p.view.dim, warp.sums);
+  if (BY_KEYS) store_row_tiles(p, warp.work, 1, warp.first_row, warp.chunk * CHUNK_V, p.view.dim_v, warp.sums_v);
 }
