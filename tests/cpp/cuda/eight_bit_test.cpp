@@ -42,6 +42,16 @@ TEST(CudaEightBitPlan, OnlyCallsThatRepayTheRoundingTakeIt) {
   EXPECT_TRUE(plan_for(square(512), kH100, "hopper"));
 }
 
+TEST(CudaEightBitPlan, APackedBatchIsNotJudgedByItsBoundOnTiles) {
+  AttentionProblem problem = paged(problem_of(DType::bfloat16, 128, 128, 4301, 12000), DType::bfloat16);
+  problem.batch = 3;
+  problem.heads = 8;
+  problem.kv_heads = 2;
+  problem.cu_seqlens_q.data = memory;
+  if (problem.paging) problem.paging->blocks = 2000;
+  EXPECT_FLOAT_EQ(plan_for(problem).value_or(EightBitPlan{}).tradeoff.score_gain, 1);
+}
+
 TEST(CudaEightBitPlan, EveryHeadSizeFitsEveryGpuInNoMoreMemoryThanKAndV) {
   for (const runtime::Limits& limits : {kH100, kA100, kRtx4090}) {
     for (int dim = 8; dim <= 256; dim += 4) {

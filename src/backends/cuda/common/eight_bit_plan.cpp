@@ -17,13 +17,15 @@ bool device_decides(const AttentionProblem& problem) {
   return problem.packed() || problem.key_start || problem.key_end || problem.q_offsets || has_mask_function(problem);
 }
 
-/// How much longer the tiles take because their last wave leaves SMs idle. Those of a triangle even themselves out.
+/// How much longer the tiles take because their last wave leaves SMs idle. Those of a triangle even themselves out,
+/// and of a packed batch's the host knows neither the number nor the lengths.
 float wave_penalty(const Request& request, const EightBitDesign& design) {
   const AttentionProblem& problem = request.problem;
   const int64_t tiles = count_tiles(problem, design), wave = int64_t{request.limits.processors} * design.resident;
   const bool triangle =
       problem.window_right < kUnbounded && problem.window_left >= problem.seq_q && 2 * problem.seq_q > problem.seq_k;
-  return triangle || tiles <= wave ? 1 : static_cast<float>(round_up(tiles, wave)) / static_cast<float>(tiles);
+  if (triangle || problem.packed() || tiles <= wave) return 1;
+  return static_cast<float>(round_up(tiles, wave)) / static_cast<float>(tiles);
 }
 
 abi::Tradeoff make_tradeoff(const Request& request, const EightBitDesign& design) {
