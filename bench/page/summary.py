@@ -71,17 +71,23 @@ def _patched(work: str, machine: str, only: str) -> Recorded:
     return Recorded(work, "torch, without `patch()`", machine, r"whole models under patch\(\)", only)
 
 
+def _eight_bits(work: str, peer: str, title: str) -> Recorded:
+    return Recorded(work, peer, "h200", f"8 bits {title}, burst")
+
+
 _README: list[Recorded | Fastest] = [
     _vllm("H100, vLLM serving an 8B Llama: 128 requests after one long prompt", "shared"),
     _vllm("The same: prompts of 64k tokens", "long"),
     _vllm("The same: prompts of 64k tokens, with 8-bit attention", "long, 8bit"),
     _vllm("The same: 128 chats", "chat"),
-    _patched("H100, a compiled step of Wan 1.3B at 32k tokens", "h100", "^Wan.*bfloat16$"),
-    _patched("H100, ViT-B/16 at batch 256", "h100", "^ViT"),
-    _patched("H100, MiniLM at batch 1", "h100", "^MiniLM"),
+    _patched("H200, a compiled step of Wan 1.3B at 32k tokens", "h200", "^Wan.*bfloat16$"),
+    _patched("The same, with 8-bit attention", "h200", "^Wan.*8 bits$"),
+    _patched("H200, ViT-B/16 at batch 256", "h200", "^ViT"),
+    _patched("H200, MiniLM at batch 1", "h200", "^MiniLM"),
     _patched("CPU with AMX, ViT-B/16 at batch 256", "h100-host", "^ViT"),
     Recorded("H100, a whole 1B Llama, training", "torch SDPA", "h100", _LLAMA, "training"),
     Recorded("H100, a whole 1B Llama, decoding", "torch SDPA", "h100", _LLAMA, "decoding"),
+    _eight_bits("H200, 8-bit attention at 16k tokens", "torch SDPA with cuDNN, in bfloat16", "at 16k.*"),
     Fastest("H100, bfloat16, forward", "forward"),
     Fastest("H100, bfloat16, backward", "backward"),
     Recorded("H100, bfloat16, both passes", "torch SDPA with cuDNN", "h100", "hopper( backward)?, burst"),
@@ -93,6 +99,7 @@ _README: list[Recorded | Fastest] = [
     _serving("H100, decode with a shared prefix", "FlashInfer's cascade", r"^shared \d"),
     _serving("H100, prefill from an fp8 cache", "FlashInfer", "^prefill.* fp8"),
     _serving("H100, a prefill among decodes", "FlashAttention 3", r"^mixed \d"),
+    Fastest("H100, 2,048 chosen keys of 32k, Qwen4's shape", "chosen keys, Qwen4"),
     Recorded("General family on an H100, forward", "torch SDPA with FlashAttention 2", "h100", "general, burst"),
     Recorded("General family on an H100, backward", "The same", "h100", "general backward, burst"),
     Recorded("CPU with AVX2, float32, both passes", "torch SDPA", "zen3", "cpu float32( backward)?"),
@@ -123,7 +130,8 @@ _FASTEST: list[Recorded | Fastest] = [
     _serving("Paged prefill from pages of 1", "FlashAttention 3", "^prefill.* page 1$"),
     _serving("Paged prefill from an fp8 cache", "FlashInfer", "^prefill.* fp8"),
     Recorded("Block-sparse, from a `BlockMask`", "FlashInfer, FlashAttention 4", "h100", "block-sparse .* fastest .*"),
-    Fastest("Keys chosen by each query, given to foveal as a mask", "chosen keys"),
+    Fastest("Chosen keys, Qwen4's shape", "chosen keys, Qwen4"),
+    Fastest("Chosen keys, MLA", "chosen keys, MLA"),
 ]
 
 _H100 = [
@@ -156,11 +164,20 @@ _INTEGERS = [
     for name in ("int8", "int4")
 ]
 
+_EIGHT_BITS = [
+    _eight_bits("16k tokens, heads of 64 and 128", "SDPA, cuDNN", "at 16k"),
+    _eight_bits("The same, heads of 256", "SDPA, cuDNN", "at 16k, dim 256"),
+    _eight_bits("4k tokens, heads of 128", "SDPA, cuDNN", "at 4k(, causal)?"),
+    _eight_bits("Other shapes, where the plan may keep 16 bits", "foveal, default", "on other shapes"),
+    _eight_bits("The general family, 4k and 16k tokens", "the same in bfloat16", "in the general family"),
+]
+
 _PATCHED = [
-    _patched("H100, Wan 1.3B, a compiled step at 32,760 tokens", "h100", "^Wan.*bfloat16$"),
-    _patched("H100, ViT-B/16, batch 256", "h100", "^ViT"),
-    _patched("H100, MiniLM, one sentence of 32 tokens", "h100", "^MiniLM.* bfloat16"),
-    _patched("The same in float32", "h100", "^MiniLM.* float32"),
+    _patched("H200, Wan 1.3B, a compiled step at 32,760 tokens", "h200", "^Wan.*bfloat16$"),
+    _patched('The same, with `precision="8bit"`', "h200", "^Wan.*8 bits$"),
+    _patched("H200, ViT-B/16, batch 256", "h200", "^ViT"),
+    _patched("H200, MiniLM, one sentence of 32 tokens", "h200", "^MiniLM.* bfloat16"),
+    _patched("The same in float32", "h200", "^MiniLM.* float32"),
     _patched("Xeon with AMX on 16 threads, ViT-B/16, batch 256", "h100-host", "^ViT"),
     _patched("That Xeon, MiniLM, one sentence of 32 tokens", "h100-host", "^MiniLM.* bfloat16"),
     _patched("The same in float32", "h100-host", "^MiniLM.* float32"),
@@ -183,6 +200,7 @@ _EPYC = [
     Recorded("bfloat16, forward", "SDPA", "epyc", "cpu bfloat16"),
     Recorded("bfloat16, backward", "SDPA", "epyc", "cpu bfloat16 backward"),
     Recorded('bfloat16 with `precision="8bit"`, 2k and 8k', "foveal, default", "epyc", 'cpu bfloat16 with .*8bit"'),
+    Recorded("2,048 chosen keys of 32,768, forward", "foveal, dense", "epyc", "chosen keys", r"^(qwen4|mla|16/16)"),
     Recorded("Eight patterns as functions, float32, forward", "FlexAttention", "epyc", _FUNCTIONS),
     Recorded("The same, backward, for each visible score", "foveal, dense", "epyc", f"{_FUNCTIONS}, backward"),
     Recorded("Paged decode", "SDPA, unpaged", "epyc", "paged decode"),
@@ -213,6 +231,7 @@ TABLES: dict[str, tuple[Sequence[str], Sequence[Recorded | Fastest]]] = {
     "vllm": (("Work", "foveal", "Peer", "Ratio"), _VLLM),
     "fastest": (_BRIEF, _FASTEST),
     "integers": (_BRIEF, _INTEGERS),
+    "8bit": (_FULL, _EIGHT_BITS),
     "h100": (_FULL, _H100),
     "patched": (("Work", "foveal", "Ratio"), _PATCHED),
     "peaked": (_FULL, _PEAKED),
