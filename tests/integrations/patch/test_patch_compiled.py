@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
+from torch._inductor.utils import fresh_cache
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -49,7 +50,14 @@ def test_a_function_follows_the_patches_and_is_compiled_once_for_each(states, mo
     assert compiler.frame_count == len(set(states))
 
 
+@pytest.fixture
+def _empty_inductor_cache():
+    with fresh_cache():
+        yield
+
+
 @devices
+@pytest.mark.usefixtures("_empty_inductor_cache")
 def test_inductor_keeps_its_caches_and_its_own_attention_apart(device, monkeypatch):
     def both(x):
         return attend(x), (x @ x.mT).div(4.0).softmax(-1) @ x  # Inductor makes SDPA of the second.
