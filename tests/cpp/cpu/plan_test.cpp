@@ -85,7 +85,7 @@ TEST(CpuPlan, ALongSequenceAmongShortOnesGoesFirstInManyWorkTiles) {
   problem.cu_seqlens_q = problem.cu_seqlens_k = {.data = boundaries.data(), .stride = 1};
   const ForwardPlan plan = plan_for(problem, kServer);
   EXPECT_EQ(plan.work_tile(15).plan->rows, 2000);
-  EXPECT_EQ(plan.grain, 1);
+  EXPECT_EQ(plan.grain.when_left(plan.work_tiles), 1);
 }
 
 TEST(CpuPlan, ThreadsDoNotChangeHowKeysAreGrouped) {

@@ -338,7 +338,8 @@ BackwardPlan plan_backward(const BackwardProblem& problem, const Isa& isa, int t
   number_tickets(plan);
   measure_scratch(plan);
   // A thread that held several work tiles of a reduction would keep the others waiting.
-  if (plan.counters == 0) plan.grain = grain_for(cost, plan.work_tiles.front().cost, plan.threads);
+  if (plan.counters == 0)
+    plan.grain = grain_for({std::ssize(plan.work_tiles), cost, plan.work_tiles.front().cost}, plan.threads);
   return plan;
 }
 

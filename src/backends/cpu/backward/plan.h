@@ -52,8 +52,8 @@ struct BackwardPlan {
   const BackwardProblem& problem;
   int lanes;
   int threads = 1;
-  Tiles tiles{};                     ///< The most rows in a query tile, and the most keys in a block
-  int64_t grain = 1;                 ///< How many work tiles a thread takes at a time
+  Tiles tiles{};  ///< The most rows in a query tile, and the most keys in a block
+  Grain grain;
   int64_t max_rows = 0;              ///< In one query tile
   int64_t max_query_tiles = 0;       ///< In one work tile
   int64_t max_dkv_keys = 0;          ///< Keys whose accumulators of dK and dV one work tile holds at once

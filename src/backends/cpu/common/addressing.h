@@ -81,6 +81,11 @@ class QueryRows {
     }
     // Copies, which the function's stores cannot change, so that what depends on them alone is worked out once.
     const Sequence sequence = *sequences_;
+    if (group_ == 1) {
+      for (int64_t index = 0, first = first_row_, count = count_; index < count; ++index)
+        function(static_cast<int>(index), QueryRow{sequence, first + index, first_head});
+      return;
+    }
     const int64_t end_head = first_head + group_;
     int64_t query = first_row_ / group_, head = first_head + first_row_ % group_;
     for (int index = 0, count = count_; index < count; ++index) {

@@ -15,7 +15,8 @@ struct QueryPanel {
   QueryBlocks blocks;
   const std::vector<KeyRun>* runs;  ///< Of each vector of rows, if the keys are gathered; else null
   int lanes;
-  int mask_rows;  ///< 1 if all the rows share one row of the mask
+  bool loaded, stored;  ///< In the forward pass: whether its queries are packed, and whether its result has been taken
+  int mask_rows;        ///< 1 if all the rows share one row of the mask
   int64_t mask_offsets[kMaxPanelRows];
 
   QueryRows rows(const AttentionProblem& problem, const SequencePlan& plan) const {

@@ -19,6 +19,17 @@ SequencePlan with_keys_and_family(const AttentionProblem& problem, const Isa& is
 
 }  // namespace
 
+Partition SequencePlan::panels(const AttentionProblem& problem, Range some_rows, int panel_rows, int lanes) const {
+  // They are as equal as can be, since one of a single vector runs slowest.
+  Partition result = Partition::at_most(some_rows.size(), panel_rows, lanes);
+  // One vector may have idle lanes. Under the causal rule those cost least among the first rows, which see few keys.
+  // Lists count their vectors from the first row.
+  if (listed() || !lists.blocks.empty() || result.parts == 1) return result;
+  const auto keys_of = [&](int64_t row) { return reach_of(problem, 0, {row, row + 1}).keys.size(); };
+  result.ragged_first = 2 * keys_of(some_rows.begin) < keys_of(some_rows.end - 1);
+  return result;
+}
+
 Reach SequencePlan::reach_of(const AttentionProblem& problem, int64_t kv_head, Range some_rows) const {
   if (shared != nullptr) {
     const ListedRow& first = shared->rows[some_rows.begin];
@@ -61,9 +72,18 @@ void check_tiles(Tiles tiles, int lanes) {
   }
 }
 
-int64_t grain_for(double total_cost, double max_cost, int threads) {
-  constexpr double kGrainsPerThread = 128;
-  return std::max<int64_t>(1, static_cast<int64_t>(total_cost / std::max(max_cost, 1.0) / threads / kGrainsPerThread));
+/// Tiny work tiles always go several at a time, so that threads do not contend for the queue. Short ones do while many
+/// are left. Neighbours in the queue are heads that lie side by side in memory, so what the hardware prefetches for one
+/// serves the next, and is not taken from another core.
+Grain grain_for(const TileCosts& costs, int threads) {
+  constexpr double kGrainsPerThread = 128, kMostScores = 1 << 20, kRoundsLeft = 3;
+  const double largest = std::max(costs.largest, 1.0);
+  const auto least = std::max<int64_t>(1, static_cast<int64_t>(costs.total / largest / threads / kGrainsPerThread));
+  // The long work tiles come first. The more they stand out, the less their count says of the time that is left.
+  const double evenness = std::min(costs.total / largest / static_cast<double>(std::max<int64_t>(costs.count, 1)), 1.0);
+  return {.least = least,
+          .most = std::max(least, static_cast<int64_t>(kMostScores / largest)),
+          .fraction = evenness * evenness / (kRoundsLeft * threads)};
 }
 
 }  // namespace foveal::cpu

@@ -12,6 +12,7 @@
 #include "backends/cpu/common/chosen_tiles.h"
 #include "backends/cpu/families/family.h"
 #include "backends/cpu/masks/block_lists.h"
+#include "backends/cpu/threads/parallel.h"
 #include "base/numbers.h"
 #include "base/settings.h"
 #include "problem/problem.h"
@@ -24,16 +25,20 @@ constexpr int kKeyLoadCost = 8;
 /// Multiply-adds, some ten microseconds' worth. A call with fewer stays on its thread.
 constexpr double kMinParallelWork = 400'000;
 
-/// Divides `total` into parts that are multiples of `unit`, but for the last, and as equal as can be.
+/// Divides `total` into parts that are as equal as can be. They are multiples of `unit`, but for one at the end.
 struct Partition {
   int64_t total, parts, unit;
+  bool ragged_first = false;  ///< Whether that one is at the start instead
 
   /// The fewest parts that are no larger than `largest`, a multiple of the unit.
   static Partition at_most(int64_t total, int64_t largest, int64_t unit) {
     return {total, ceil_div(total, largest), unit};
   }
 
-  int64_t start(int64_t part) const { return std::min(total, part * ceil_div(total, unit) / parts * unit); }
+  int64_t start(int64_t part) const {
+    const int64_t units = ceil_div(total, unit), missing = ragged_first ? units * unit - total : 0;
+    return std::clamp<int64_t>(part * units / parts * unit - missing, 0, total);
+  }
   int size(int64_t part) const { return static_cast<int>(start(part + 1) - start(part)); }
 };
 
@@ -66,6 +71,9 @@ struct SequencePlan {
     return {problem, &sequence, gathered() ? key_list(kv_head).rows.data() : nullptr, kv_head, first_row, count};
   }
 
+  /// Divides some rows into panels.
+  Partition panels(const AttentionProblem& problem, Range some_rows, int panel_rows, int lanes) const;
+
   /// What some rows of a KV head may see. Their queries need not be consecutive.
   Reach reach_of(const AttentionProblem& problem, int64_t kv_head, Range some_rows) const;
 
@@ -85,8 +93,12 @@ int even_block_keys(const SequencePlan& plan, int max_keys);
 /// Throws std::invalid_argument if the kernels cannot take the sizes in FOVEAL_TILES.
 void check_tiles(Tiles tiles, int lanes);
 
-/// How many work tiles a thread takes at a time, given the cost of all and of the costliest. Tiny ones go several at a
-/// time, so that threads do not contend for the queue.
-int64_t grain_for(double total_cost, double max_cost, int threads);
+/// What a call's work tiles cost, in scores.
+struct TileCosts {
+  int64_t count;
+  double total, largest;
+};
+
+Grain grain_for(const TileCosts& costs, int threads);
 
 }  // namespace foveal::cpu

@@ -22,10 +22,11 @@ struct FamilyPlan {
   const AttentionKernel* kernel;
   /// In the forward pass, in place of what the plan prefers. They are not evened out, so that they stay whole pages.
   std::optional<int> block_keys;
-  int max_kv_heads = 1;       ///< In a work tile of the forward pass
-  bool single_panel = false;  ///< Whether a KV head's rows always make one panel, and so one query tile
-  bool compute_bound = true;  ///< Whether its products leave time to prefetch the next query tile
-  double speed = 1;           ///< Roughly, its scores a second over those of float32 FMA
+  int max_kv_heads = 1;         ///< In a work tile of the forward pass
+  bool single_panel = false;    ///< Whether a KV head's rows always make one panel, and so one query tile
+  bool compute_bound = true;    ///< Whether its products leave time to prefetch the next query tile
+  bool streams_panels = false;  ///< Whether its main loop takes Mainloop::stream
+  double speed = 1;             ///< Roughly, its scores a second over those of float32 FMA
   /// Floats for each row, if its packed query or its part of DecodeHeads::pv takes more than a padded row
   int64_t scratch_columns = 0;
   /// How many times as long its key blocks take to pack. The forward's query tiles share them, or grow.

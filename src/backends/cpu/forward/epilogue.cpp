@@ -86,30 +86,23 @@ void Epilogue::combine_splits() const {
   });
 }
 
-void Epilogue::finish(const QueryRows& rows, const SoftmaxState& state) const {
-  float sinks[kMaxPanelRows], factors[kMaxPanelRows];
-  int64_t offsets[kMaxPanelRows];
-  if (problem_.sinks) rows.read(kernels_, problem_.sinks, sinks);
-
-  rows.for_each([&](int row, const QueryRow& at) {
-    double max = state.row_max[row] * exp_scale_, sum = state.row_sum[row], rescale = 1;
-    // A row that saw no key may still have picked up a NaN from a masked value.
-    if (sum == 0) std::fill_n(state.acc + row * stride_, stride_, 0.0f);
-    if (problem_.sinks && sinks[row] != -INFINITY) {
-      const double gap = sinks[row] - max;
-      if (gap > 0) {
-        max = sinks[row];
-        rescale = std::exp(-gap);
-      }
-      sum = sum * rescale + (gap > 0 ? 1 : std::exp(gap));
+void Epilogue::add_sinks(const QueryRows& rows, RowSums& sums) const {
+  float sinks[kMaxPanelRows];
+  rows.read(kernels_, problem_.sinks, sinks);
+  for (int row = 0; row < rows.count(); ++row) {
+    if (sinks[row] == -INFINITY) continue;
+    const double gap = sinks[row] - sums.max[row];
+    if (gap > 0) {
+      sums.max[row] = sinks[row];
+      sums.rescale[row] = std::exp(-gap);
     }
-    if (state.shrunk) rescale /= shrink_for(state.row_sum[row]);
-    factors[row] = sum == 0 ? 0 : static_cast<float>(rescale / sum) * problem_.dropout.keep_scale;
-    // An integer cache holds no infinity, but the error of its codes can take a value out of range.
-    if (problem_.has_integer_cache())
-      scale_and_clamp(state.acc + row * stride_, problem_.dim_v, std::exchange(factors[row], 1), problem_.out.dtype);
-    if (!problem_.lse && !problem_.saved) return;
-    const double log_sum = sum == 0 ? 0 : std::log(sum);
+    sums.sum[row] = sums.sum[row] * sums.rescale[row] + (gap > 0 ? 1 : std::exp(gap));
+  }
+}
+
+void Epilogue::write_statistics(const QueryRows& rows, const RowSums& sums) const {
+  rows.for_each([&](int row, const QueryRow& at) {
+    const double max = sums.max[row], log_sum = sums.sum[row] == 0 ? 0 : std::log(sums.sum[row]);
     if (const Strided& lse = problem_.lse) set_float(lse, at.offset(lse), static_cast<float>(max + log_sum));
     if (const Strided& saved = problem_.saved) {
       const int64_t offset = at.offset(saved);
@@ -117,6 +110,52 @@ void Epilogue::finish(const QueryRows& rows, const SoftmaxState& state) const {
       set_float(saved, offset + saved.column_stride, static_cast<float>(log_sum));
     }
   });
+}
+
+/// Each step is a loop of its own, since one loop with all their branches shows in the time of short sequences.
+void Epilogue::normalize(const QueryRows& rows, const SoftmaxState& state, float* factors) const {
+  const int count = rows.count();
+  RowSums sums;
+  for (int row = 0; row < count; ++row) {
+    sums.max[row] = state.row_max[row] * exp_scale_;
+    sums.sum[row] = state.row_sum[row];
+    sums.rescale[row] = 1;
+  }
+  if (problem_.sinks) add_sinks(rows, sums);
+  if (problem_.lse || problem_.saved) write_statistics(rows, sums);
+  for (int row = 0; state.shrunk && row < count; ++row) sums.rescale[row] /= shrink_for(state.row_sum[row]);
+
+  const float keep_scale = problem_.dropout.keep_scale;
+  for (int row = 0; row < count; ++row)
+    factors[row] = static_cast<float>(sums.rescale[row] / sums.sum[row]) * keep_scale;
+  for (int row = 0; row < count; ++row) factors[row] = state.row_sum[row] == 0 ? 0 : factors[row];
+}
+
+bool Epilogue::can_write(const WorkTile& work) const {
+  const bool plain_values = !problem_.paging || (problem_.v.dtype == problem_.dtype && !problem_.has_integer_cache());
+  return work.plan->family_plan.kernel->write_acc != nullptr && work.plan->writes_output() && plain_values &&
+         problem_.out.column_stride == 1 && problem_.dim_v % kernels_.lanes == 0;
+}
+
+bool Epilogue::write(const WorkTile& work, const QueryRows& rows, Panel& panel) const {
+  float factors[kMaxPanelRows] = {};
+  int64_t offsets[kMaxPanelRows];
+  normalize(rows, {panel.row_max, panel.row_sum}, factors);
+  return work.plan->family_plan.kernel->write_acc(panel, factors, rows.in(problem_.out, problem_.dim_v, offsets));
+}
+
+void Epilogue::finish(const QueryRows& rows, const SoftmaxState& state) const {
+  const int count = rows.count();
+  float factors[kMaxPanelRows];
+  normalize(rows, state, factors);
+  // A row that saw no key may still have picked up a NaN from a masked value.
+  for (int row = 0; row < count; ++row) {
+    if (state.row_sum[row] == 0) std::fill_n(state.acc + row * stride_, stride_, 0.0f);
+  }
+  // An integer cache holds no infinity, but the error of its codes can take a value out of range.
+  for (int row = 0; problem_.has_integer_cache() && row < count; ++row)
+    scale_and_clamp(state.acc + row * stride_, problem_.dim_v, std::exchange(factors[row], 1), problem_.out.dtype);
+  int64_t offsets[kMaxPanelRows];
   kernels_.write_rows(state.acc, factors, rows.in(problem_.out, problem_.dim_v, offsets));
 }
 

@@ -13,6 +13,17 @@
 
 namespace foveal::cpu {
 
+/// Lets a main loop have each panel's queries packed just before its first step, and its result stored just after its
+/// last. A head's rows fall into few sets of the cache, which would not hold what is prefetched for a whole work tile.
+class PanelStream {
+ public:
+  virtual void load(QueryPanel& panel) = 0;
+  virtual void store(QueryPanel& panel) = 0;
+
+ protected:
+  ~PanelStream() = default;
+};
+
 struct Mainloop {
   const AttentionProblem& problem;
   const ForwardPlan& plan;
@@ -25,13 +36,15 @@ struct Mainloop {
   ScoreFunctions functions{};
 
   WorkTile work{};
-  std::span<QueryPanel> panels;  ///< By KV head and then by row
+  std::span<QueryPanel> panels;   ///< By KV head and then by row
+  PanelStream* stream = nullptr;  ///< If null, the panels are loaded already, and will be stored afterwards.
   bool prefetched_next_work = false;
   const Calibration* calibration = nullptr;  ///< See KvBlock.
 
-  float *scores = nullptr, *bias = nullptr;                  ///< See Step.
-  int64_t *query_offsets = nullptr, *out_offsets = nullptr;  ///< Each for the rows of a work tile
-  float* pv = nullptr;                                       ///< For this and the next, see DecodeHeads.
+  float *scores = nullptr, *bias = nullptr;  ///< See Step.
+  /// For prefetching: each for the rows of a work tile
+  int64_t *query_offsets = nullptr, *next_query_offsets = nullptr, *out_offsets = nullptr;
+  float* pv = nullptr;  ///< For this and the next, see DecodeHeads.
   int32_t* key_indices = nullptr;
   ListedKeys listed{};
   Step* steps = nullptr;  ///< One for each panel

@@ -165,20 +165,21 @@ void balance(ForwardPlan& plan) {
   tile_queries(plan, best);
 }
 
-int64_t choose_grain(const ForwardPlan& plan) {
+Grain choose_grain(const ForwardPlan& plan) {
   double max_cost = 1;
   for (const ForwardSequence& sequence : plan.sequences) {
     const auto tiles = static_cast<double>(sequence.query_tiles * sequence.splits);
     max_cost = std::max(max_cost, cost(sequence) * sequence.heads_per_tile / tiles);
   }
-  return grain_for(plan.cost, max_cost, plan.threads);
+  return grain_for({plan.work_tiles, plan.cost, max_cost}, plan.threads);
 }
 
 /// Under a mask function any rows may be the long ones, so the work tiles are put in order one by one. So are
 /// those that are dear to start, since they are few. Where threads take several at a time, there are too many for the
 /// order to matter.
 void order_by_visible_scores(ForwardPlan& plan) {
-  if (plan.threads == 1 || plan.grain > 1) return;
+  if (plan.threads == 1 || plan.grain.least > 1) return;
+  plan.grain = {};
   std::vector<double> costs;
   for (int64_t index = 0; index < plan.work_tiles; ++index) {
     const WorkTile work = plan.work_tile(index);

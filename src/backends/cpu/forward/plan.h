@@ -63,7 +63,7 @@ struct ForwardPlan {
   Tiles tiles{};    ///< The most rows in a query tile, and the most keys in a block
   double cost = 0;  ///< Roughly, in scores
   int64_t work_tiles = 0;
-  int64_t grain = 1;            ///< How many work tiles a thread takes at a time
+  Grain grain;
   int64_t partials = 0;         ///< Rows of partial results of split-KV
   int64_t max_panels = 0;       ///< In one work tile
   int64_t scratch_columns = 0;  ///< The most that a family asks for

@@ -33,6 +33,7 @@ void ForwardWorker::allocate(Arena& arena) {
   const int64_t tallest = std::max<int64_t>(panel_rows, kMaxDecodeRows);
   arena.take(panels_, plan.max_panels);
   arena.take(loop_.query_offsets, rows);
+  arena.take(loop_.next_query_offsets, rows);
   arena.take(loop_.out_offsets, rows);
   arena.take(queries_, std::max(rows * dim, rows_of_heads * plan.scratch_columns));
   arena.take(rotated_, problem_.has_integer_cache() ? tallest * dim : 0);
@@ -71,14 +72,40 @@ void ForwardWorker::run(const WorkTile& work) {
   loop_.work = work;
   loop_.prefetched_next_work = false;
   loop_.prefetch.clear();
-  load_queries();
-  if (work.end_key > work.first_key && work.end_key > work.plan->chunk_end(work.first_key)) return run_in_chunks();
-  work.plan->family->launch(loop_, work.first_key, work.end_key);
-  for (QueryPanel& panel : loop_.panels) {
-    const SoftmaxState state = state_of(panel);
-    if (!is_finite(panel, state)) return run_shrunk();
-    epilogue_.store(work, rows_of_panel(panel), state);
+  divide_into_panels();
+  const bool in_chunks = work.end_key > work.first_key && work.end_key > work.plan->chunk_end(work.first_key);
+  if (work.plan->family_plan.streams_panels && !in_chunks) {
+    loop_.stream = this;
+  } else {
+    for (QueryPanel& panel : loop_.panels) load(panel);
   }
+  if (in_chunks) return run_in_chunks();
+  overflowed_ = false;
+  work.plan->family->launch(loop_, work.first_key, work.end_key);
+  loop_.stream = nullptr;
+  for (QueryPanel& panel : loop_.panels) {
+    if (!panel.stored) store(panel);
+  }
+  if (overflowed_) run_shrunk();
+}
+
+void ForwardWorker::load(QueryPanel& panel) {
+  int64_t offsets[kMaxPanelRows];
+  const Rows queries = rows_of_panel(panel).in(problem_.q, problem_.dim, offsets);
+  problem_.has_integer_cache() ? pack_rotated(queries, panel.panel) : pack_scaled(queries, panel);
+  panel.loaded = true;
+}
+
+void ForwardWorker::store(QueryPanel& panel) {
+  panel.stored = true;
+  if (overflowed_) return;
+  if (epilogue_.can_write(loop_.work)) {
+    overflowed_ = !epilogue_.write(loop_.work, rows_of_panel(panel), panel.panel);
+    return;
+  }
+  const SoftmaxState state = state_of(panel);
+  overflowed_ = !is_finite(panel, state);
+  if (!overflowed_) epilogue_.store(loop_.work, rows_of_panel(panel), state);
 }
 
 /// Runs the main loop again, with P shrunk by the factor that it returns, so that huge values cannot overflow the
@@ -132,11 +159,11 @@ void ForwardWorker::run_in_chunks() {
   }
 }
 
-void ForwardWorker::load_queries() {
+void ForwardWorker::divide_into_panels() {
   const WorkTile& work = loop_.work;
   const int panel_rows = work.plan->family_plan.single_panel ? kMaxDecodeRows : loop_.plan.panel_rows();
-  // Panels are as equal as can be, since one of a single vector runs slowest.
-  const auto panels = Partition::at_most(work.rows, panel_rows, loop_.plan.lanes);
+  const Partition panels =
+      work.plan->panels(problem_, {work.first_row, work.first_row + work.rows}, panel_rows, loop_.plan.lanes);
   // Decode takes the heads in turn. Far apart, their few rows would fall into the same sets of the cache.
   const int64_t room = work.plan->family_plan.single_panel ? round_up(work.rows, 4) : panel_rows;
   const int64_t query_stride = std::max(loop_.blocks.key_stride(), work.plan->family_plan.scratch_columns);
@@ -148,9 +175,8 @@ void ForwardWorker::load_queries() {
     each.panel.rows = panels.size(index % panels.parts);
     each.panel.queries = queries_ + query_stride * room * index;
     each.panel.acc = accs_ + loop_.blocks.value_stride() * room * index;
-    const Rows queries = rows_of_panel(each).in(problem_.q, problem_.dim, loop_.query_offsets);
+    each.loaded = each.stored = false;
     each.load_row_params(problem_, *work.plan, kernels_);
-    problem_.has_integer_cache() ? pack_rotated(queries, each.panel) : pack_scaled(queries, each);
   }
 }
 

@@ -8,7 +8,7 @@
 
 namespace foveal::cpu {
 
-class ForwardWorker {
+class ForwardWorker final : PanelStream {
  public:
   /// `programs` is null if the call has no functions.
   ForwardWorker(const ForwardPlan& plan, const Kernels& kernels, const ScoreParams& params, const Programs* programs,
@@ -24,7 +24,9 @@ class ForwardWorker {
   void run_in_chunks();
   void run_shrunk();
   float launch_shrunk(int64_t begin, int64_t end);
-  void load_queries();
+  void divide_into_panels();
+  void load(QueryPanel& panel) override;
+  void store(QueryPanel& panel) override;
   void pack_scaled(const Rows& queries, QueryPanel& each) const;
   void pack_rotated(const Rows& queries, Panel& panel) const;
   SoftmaxState state_of(QueryPanel& panel) const;
@@ -39,6 +41,7 @@ class ForwardWorker {
 
   QueryPanel* panels_ = nullptr;
   float *queries_ = nullptr, *accs_ = nullptr, *staging_ = nullptr, *rotated_ = nullptr;
+  bool overflowed_ = false;  ///< Whether a panel of this work tile was not finite
   Combiner chunks_;
   Scratch scratch_;
 };

@@ -192,6 +192,9 @@ struct AttentionKernel {
   void (*attend)(const Step& step);
   /// Gives the panel's accumulator as padded rows, in place or in `staging`.
   float* (*unpack_acc)(const Panel& panel, int columns, float* staging);
+  /// Optional: unpack_acc, all_finite and write_rows in one pass, for contiguous rows of whole vectors. It returns
+  /// whether the accumulator was finite, and writes either way.
+  bool (*write_acc)(const Panel& panel, const float* factors, const Rows& target);
   /// The multiply-adds that one iteration of a product does for each row. It sets the interval of prefetching.
   int work_per_iteration;
 

@@ -60,12 +60,26 @@ template <class V, class T>
   }
 }
 
+/// Most heads are a multiple of this. They are so short that a loop over their vectors costs more than its body.
+constexpr int kUnrolledColumns = 64;
+
 /// Calls visit(row, column, vector) over the rows, padding included.
 template <class V, class T, class Visit>
 FOVEAL_INLINE void for_each_vector(const T* base, const Rows& rows, Visit visit) {
   const int count = rows.count, whole = whole_columns<V>(rows), columns = padded<V>(rows.columns);
+  const int64_t* const offsets = rows.offsets;
+  if (whole == columns && columns % kUnrolledColumns == 0) {
+    for (int row = 0; row < count; ++row) {
+      const T* source = base + offsets[row];
+      for (int64_t first = 0; first < columns; first += kUnrolledColumns) {
+        FOVEAL_UNROLL
+        for (int at = 0; at < kUnrolledColumns; at += V::kLanes) visit(row, first + at, load<V>(source + first + at));
+      }
+    }
+    return;
+  }
   for (int row = 0; row < count; ++row) {
-    const T* source = base + rows.offsets[row];
+    const T* source = base + offsets[row];
     int column = 0;
     for (; column < whole; column += V::kLanes) visit(row, column, load<V>(source + column));
     for (; column < columns; column += V::kLanes) visit(row, column, gather<V>(source, column, rows));
@@ -99,22 +113,49 @@ template <class V>
 void write_rows(const float* source, const float* factors, const Rows& target) {
   with_elements<V>(target, [&](auto* base) {
     const int whole = whole_columns<V>(target), columns = target.columns;
-    for (int row = 0; row < target.count; ++row) {
+    const int64_t* const offsets = target.offsets;
+    for (int row = 0, count = target.count; row < count; ++row) {
       const float* from = source + row * padded<V>(columns);
-      auto* to = base + target.offsets[row];
+      auto* to = base + offsets[row];
       const float factor = factors[row];
       int column = 0;
+      for (; column + kUnrolledColumns <= whole; column += kUnrolledColumns) {
+        FOVEAL_UNROLL
+        for (int at = 0; at < kUnrolledColumns; at += V::kLanes)
+          store<V>(to + column + at, load<V>(from + column + at) * factor);
+      }
       for (; column < whole; column += V::kLanes) store<V>(to + column, load<V>(from + column) * factor);
       for (; column < columns; column += V::kLanes) scatter<V>(to, column, target, load<V>(from + column) * factor);
     }
   });
 }
 
+/// Whether all the vectors that it has seen are finite. Zero times any other number is NaN.
+template <class V>
+class FiniteCheck {
+ public:
+  FOVEAL_INLINE void see(Float<V> x) { zeros_ |= as_bits<V>(x * 0.0f); }
+  /// In their first lanes.
+  FOVEAL_INLINE bool passed(int lanes = V::kLanes) const {
+    return lane_sum<V>(lane_numbers<V>() < lanes ? as_float<V>(zeros_) : Float<V>{}) == 0;
+  }
+
+ private:
+  Bits<V> zeros_{};
+};
+
 template <class V>
 bool all_finite(const float* padded_rows, int64_t floats) {
-  Int<V> failed{};
-  for (int64_t at = 0; at < floats; at += V::kLanes) failed |= load<V>(padded_rows + at) * 0.0f != 0.0f;
-  return lane_sum<V>(__builtin_convertvector(failed, Float<V>)) == 0;
+  FiniteCheck<V> check;
+  for (int64_t at = 0; at < floats; at += V::kLanes) check.see(load<V>(padded_rows + at));
+  return check.passed();
+}
+
+/// pointer + stride. In an unrolled loop the compiler would keep a pointer for each step, and run out of registers.
+template <class V, class T>
+FOVEAL_INLINE T* advanced(T* pointer, int64_t stride) {
+  asm("" : "+r"(pointer));
+  return pointer + stride;
 }
 
 /// Works in whole tiles of kLanes by kLanes, so both sides need room for the rounded-up sizes.
@@ -124,11 +165,13 @@ void transpose(const float* source, int64_t source_stride, int rows, int columns
   for (int row = 0; row < rows; row += V::kLanes) {
     for (int column = 0; column < columns; column += V::kLanes) {
       Float<V> tile[V::kLanes];
+      const float* from = source + row * source_stride + column;
       FOVEAL_UNROLL
-      for (int i = 0; i < V::kLanes; ++i) tile[i] = load<V>(source + (row + i) * source_stride + column);
+      for (int i = 0; i < V::kLanes; ++i, from = advanced<V>(from, source_stride)) tile[i] = load<V>(from);
       V::transpose(tile);
+      float* to = target + column * target_stride + row;
       FOVEAL_UNROLL
-      for (int i = 0; i < V::kLanes; ++i) store<V>(target + (column + i) * target_stride + row, tile[i]);
+      for (int i = 0; i < V::kLanes; ++i, to = advanced<V>(to, target_stride)) store<V>(to, tile[i]);
     }
   }
 }

@@ -14,7 +14,7 @@
 //   transpose(x)       of kLanes vectors, in place
 //   sum4(x, p)         stores the horizontal sums of four vectors
 //   fraction, above_floor, scale   optional: the two ends of exp2 in one instruction each; see simd/avx512.h
-//   dot, pair, store_pairs   optional: bfloat16 dot products; see simd/avx512_bf16.h
+//   dot, pair, round_both, store_pairs   optional: bfloat16 dot products; see simd/avx512_bf16.h
 //
 // Every function in this folder is a template over V, even where it makes no use of it, and calls nothing inline from
 // outside. V is local to its file, so no code built for one instruction set can be linked into another's path.

@@ -14,10 +14,15 @@ struct Avx512Bf16Vector : Avx512Vector<Local> {
     return _mm512_dpbf16_ps(sum, __builtin_bit_cast(__m512bh, a), __builtin_bit_cast(__m512bh, b));
   }
 
+  /// As bfloat16, one after the other.
+  static Float round_both(Float first, Float second) {
+    return __builtin_bit_cast(Float, _mm512_cvtne2ps_pbh(second, first));
+  }
+
   /// Rounds both to bfloat16, and pairs them lane by lane.
   static Float pair(Float low, Float high) {
     const Bits interleave = __builtin_bit_cast(Bits, lane_numbers<Local>()) * 0x10001U + 0x100000U;
-    const auto halves = __builtin_bit_cast(__m512i, _mm512_cvtne2ps_pbh(high, low));
+    const auto halves = _mm512_castps_si512(round_both(low, high));
     return _mm512_castsi512_ps(_mm512_permutexvar_epi16(__builtin_bit_cast(__m512i, interleave), halves));
   }
 

@@ -46,11 +46,6 @@ struct Avx512Vnni : Avx512VbmiVector<Avx512Vnni> {
     pairs[1] = _mm512_castsi512_ps(_mm512_shuffle_epi8(rounded, _mm512_set1_epi32(0x0f0e0b0a)));
   }
 
-  /// As bfloat16, one after the other.
-  FOVEAL_INLINE static Float round_both(Float first, Float second) {
-    return __builtin_bit_cast(Float, _mm512_cvtne2ps_pbh(second, first));
-  }
-
   /// Lane k of words[i] gets word i of the `bytes` from `at` on in row k, and 0 past those.
   FOVEAL_INLINE static void transpose_words(const void* const* rows, int64_t at, int bytes, Float (&words)[kLanes]) {
     FOVEAL_UNROLL

@@ -51,7 +51,7 @@ Tasks light_tasks(int64_t count, int64_t elements) {
   // Large grains let the hardware prefetch, and keep threads from writing to the same page of a KV cache.
   const int64_t grain = std::clamp(count / (threads * kGrainsPerThread), ceil_div(kMinGrainElements, elements),
                                    ceil_div(kMaxGrainElements, elements));
-  return {.count = count, .threads = threads, .grain = grain};
+  return {.count = count, .threads = threads, .grain = {grain}};
 }
 
 void run_workers(const Tasks& tasks, void (*worker)(const void*, TaskQueue&), const void* context) {

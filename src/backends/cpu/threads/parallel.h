@@ -8,10 +8,20 @@
 
 namespace foveal::cpu {
 
+/// How many tasks a thread takes at a time: a fraction of those that are left, within bounds.
+struct Grain {
+  int64_t least = 1, most = least;
+  double fraction = 0;
+
+  int64_t when_left(int64_t tasks) const {
+    return std::clamp(static_cast<int64_t>(static_cast<double>(tasks) * fraction), least, most);
+  }
+};
+
 struct Tasks {
   int64_t count;
   int threads;
-  int64_t grain = 1;  ///< How many a thread takes at a time
+  Grain grain;
 };
 
 /// Chooses the threads and the grain for memory-bound tasks that each move this many elements.
@@ -36,8 +46,9 @@ class TaskQueue {
 
  private:
   bool take() {
-    next_ = taken_.fetch_add(tasks_.grain, std::memory_order_relaxed);
-    end_ = std::min(next_ + tasks_.grain, tasks_.count);
+    const int64_t grain = tasks_.grain.when_left(tasks_.count - taken_.load(std::memory_order_relaxed));
+    next_ = taken_.fetch_add(grain, std::memory_order_relaxed);
+    end_ = std::min(next_ + grain, tasks_.count);
     return next_ < end_;
   }
 

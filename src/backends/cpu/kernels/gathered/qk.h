@@ -15,7 +15,7 @@ class GatheredQk {
  public:
   /// See AttentionKernel.
   static void pack_queries(const Rows& queries, float scale, float* staging, float* packed) {
-    Prefill<V>::pack_queries(queries, scale, staging, packed);
+    PanelRows<V>::pack_queries(queries, scale, staging, packed);
     for (int row = 0; row < queries.count; row += V::kLanes) {
       const PanelTile<V> q{packed + row};
       for (int column = 0; column < queries.columns; column += 2) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/prefill/microkernel.h"
+#include "backends/cpu/kernels/prefill/panel_rows.h"
 #include "backends/cpu/kernels/prefill/softmax.h"
 
 namespace foveal::cpu {
@@ -52,7 +53,8 @@ class PrefillStep {
     const ConstPanelTile<V> p{step_.scores};
     const PanelTile<V> acc{panel_.acc};
     int depths[kVectors];
-    for (int vector = 0; vector < kVectors; ++vector) depths[vector] = words<V>(qk_.counts[vector]);
+    for (int vector = 0; vector < kVectors; ++vector)
+      depths[vector] = words<V>(keys_of_vector<V>(step_, visible_, vector));
     for (int column = 0; column < columns; column += Tile::kHeight) {
       const BroadcastTile v{values + (column & -kMaxLanes) * height + column % kMaxLanes, 1, kMaxLanes};
       // A block is summed from zero and then added, so that a large accumulator does not swallow small terms.
@@ -73,13 +75,6 @@ class PrefillStep {
 /// See AttentionKernel.
 template <class V>
 struct Prefill {
-  static void pack_queries(const Rows& queries, float scale, float* staging, float* packed) {
-    const int64_t stride = padded<V>(queries.columns);
-    pack_rows<V>(queries, scale, staging);
-    clear<V>(staging + queries.count * stride, (-queries.count & (V::kLanes - 1)) * stride);
-    transpose<V>(staging, stride, queries.count, words<V>(queries.columns), packed, kPanelRows<V>);
-  }
-
   static void pack_keys(const Rows& keys, float* packed) {
     const int64_t stride = padded<V>(keys.columns);
     pack_rows<V>(keys, 1, packed);
@@ -103,16 +98,12 @@ struct Prefill {
     with_vectors<V>(step.panel->rows, [&]<int kVectors>() { prefill.template run<kVectors>(); });
   }
 
-  static float* unpack_acc(const Panel& panel, int columns, float* staging) {
-    transpose<V>(panel.acc, kPanelRows<V>, columns, panel.rows, staging, padded<V>(columns));
-    return staging;
-  }
-
   static constexpr int kTileHeight = RegisterTile<V, kPanelVectors>::kHeight;
-  static constexpr AttentionKernel kKernel = {.pack_queries = pack_queries,
+  static constexpr AttentionKernel kKernel = {.pack_queries = PanelRows<V>::pack_queries,
                                               .pack_block = pack_block,
                                               .attend = attend,
-                                              .unpack_acc = unpack_acc,
+                                              .unpack_acc = PanelRows<V>::unpack_acc,
+                                              .write_acc = PanelRows<V>::write_acc,
                                               .work_per_iteration = kElementsPerWord<V> * kTileHeight,
                                               .pack_keys = pack_keys,
                                               .multiply_qk = multiply_qk,

@@ -6,7 +6,14 @@
 
 namespace foveal::cpu {
 
-/// The operands of a step's Q K^T. On the causal diagonal a panel's earlier vectors see fewer keys.
+/// How many of the visible keys a vector of rows needs. On the causal diagonal a panel's earlier vectors need fewer.
+template <class V>
+FOVEAL_INLINE int keys_of_vector(const Step& step, const VisibleKeys& visible, int vector) {
+  const int end = step.panel->end_key[min<V>((vector + 1) * V::kLanes, step.panel->rows) - 1];
+  return min<V>(max<V>(end - step.block->first_key - visible.begin, 0), visible.count);
+}
+
+/// The operands of a step's Q K^T.
 template <class V>
 FOVEAL_INLINE QkProduct qk_product(const Step& step, const VisibleKeys& visible) {
   const Panel& panel = *step.panel;
@@ -17,11 +24,8 @@ FOVEAL_INLINE QkProduct qk_product(const Step& step, const VisibleKeys& visible)
                     .begin = visible.begin,
                     .prefetch = step.prefetch,
                     .scores = step.scores};
-  const int first_key = step.block->first_key + visible.begin;
-  for (int v = 0; v < kPanelVectors; ++v) {
-    const int keys = panel.end_key[min<V>((v + 1) * V::kLanes, panel.rows) - 1] - first_key;
-    product.counts[v] = min<V>((max<V>(keys, 0) + kOverrun - 1) & -kOverrun, visible.count);
-  }
+  for (int v = 0; v < kPanelVectors; ++v)
+    product.counts[v] = min<V>((keys_of_vector<V>(step, visible, v) + kOverrun - 1) & -kOverrun, visible.count);
   return product;
 }
 
