@@ -115,15 +115,14 @@ struct FittedGrid {
   int step, middle;
 };
 
-// The grid's ends lie `low` and `high` ticks within the range, or outside it if they are negative. Numbers of 16 bits
-// let any CPU do the loop in vectors.
-FV_SHARED_INLINE FittedGrid fit_grid(const FV_THREAD short* ticks, int low, int high) {
+// The grid's ends lie `low` and `high` ticks within the range, or outside it if they are negative.
+FV_SHARED_INLINE FittedGrid fit_grid(const FV_THREAD int* ticks, int low, int high) {
   const int width = kTicksInRange - low - high;
-  const short start = short(width / 30 - low), rate = short((15 << 16) / width);
+  const int start = width / 30 - low, rate = (15 << 16) / width;
   int tick_sum = 0, code_sum = 0, squares = 0, products = 0;
   FV_UNROLL
   for (int i = 0; i < kGroupColumns; ++i) {
-    const short code = short(short(ticks[i] + start) * rate >> 16);  // Neither end cuts off half a step.
+    const int code = (ticks[i] + start) * rate >> 16;  // Neither end cuts off half a step.
     tick_sum += ticks[i];
     code_sum += code;
     squares += code * code;
@@ -137,7 +136,7 @@ FV_SHARED_INLINE FittedGrid fit_grid(const FV_THREAD short* ticks, int low, int 
                     (256 * tick_sum + step * (15 * kGroupColumns / 2 - code_sum)) / kGroupColumns};
 }
 
-FV_SHARED_INLINE FittedGrid best_grid(const FV_THREAD short* ticks) {
+FV_SHARED_INLINE FittedGrid best_grid(const FV_THREAD int* ticks) {
   FittedGrid best = {-1.0f, 0, 0};
   FV_UNROLL
   for (int i = 0; i < 4; ++i) {
@@ -162,9 +161,9 @@ FV_SHARED_INLINE GroupCodes encode_int4(const FV_THREAD RotatedGroup& group) {
   const GroupRange range = range_of(level);
   const float width = float(range.most > range.least ? range.most - range.least : 1);
   const float ticks_in_unit = quotient(float(int(kTicksInRange)), width);
-  short ticks[kGroupColumns];
+  int ticks[kGroupColumns];
   FV_UNROLL
-  for (int i = 0; i < kGroupColumns; ++i) ticks[i] = short(int((level[i] - float(range.least)) * ticks_in_unit));
+  for (int i = 0; i < kGroupColumns; ++i) ticks[i] = int((level[i] - float(range.least)) * ticks_in_unit);
   const FittedGrid grid = best_grid(ticks);
 
   const uint32_t column = uint32_t(group.loudest);

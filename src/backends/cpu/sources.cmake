@@ -5,10 +5,12 @@ target_sources(foveal PRIVATE ${cpu_sources}
   src/backends/cpu/threads/team_$<IF:$<PLATFORM_ID:Darwin>,dispatch,openmp>.cpp)
 
 # Only these files get an instruction set's flags. Fused multiply-adds are written out, so that a row is rounded the
-# same way in every variant of a loop. Unaligned inner loops cost a few percent when two threads share a core.
+# same way in every variant of a loop. Unaligned inner loops cost a few percent when two threads share a core. The kernels
+# run with traps off, and GCC vectorises a loop with branches only if it knows.
 function(foveal_add_isa name)
   target_sources(foveal PRIVATE src/backends/cpu/simd/${name}.cpp)
-  set_property(SOURCE src/backends/cpu/simd/${name}.cpp APPEND PROPERTY COMPILE_OPTIONS -ffp-contract=off -falign-loops=64 ${ARGN})
+  set_property(SOURCE src/backends/cpu/simd/${name}.cpp APPEND PROPERTY COMPILE_OPTIONS
+               -ffp-contract=off -fno-trapping-math -falign-loops=64 ${ARGN})
 endfunction()
 
 set(foveal_processor ${CMAKE_SYSTEM_PROCESSOR})

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/backward/gradients.h"
+#include "backends/cpu/kernels/cache_codes.h"
 #include "backends/cpu/kernels/decode/attend.h"
 #include "backends/cpu/kernels/functions/apply.h"
 #include "backends/cpu/kernels/gathered/attend.h"
@@ -26,6 +27,7 @@ constexpr Kernels kKernelsFor = {.lanes = V::kLanes,
                                  .rotate_rows = rotate_rows<V>,
                                  .functions = ApplyFunctions<V>::kKernels,
                                  .masks = MaskBits<V>::kKernels,
-                                 .integers = IntegerRows<V>::kKernels};
+                                 .integers = IntegerRows<V>::kKernels,
+                                 .encode = kEncodeKernels<V>};
 
 }  // namespace foveal::cpu

@@ -270,7 +270,16 @@ struct IntegerKernels {
   void (*restore_values)(const float* source, const FloatRows& target);
 };
 
-/// Decode on the codes of such a cache, by the format of its keys.
+/// For writing to a quantised cache.
+struct EncodeKernels {
+  /// Divides each head by its scale. The codes lie as the floats do, padding included.
+  using Fp8 = void (*)(const FloatRows& heads, const float* scales, uint8_t* codes);
+  Fp8 e4m3, e5m2;
+  /// Into rows of an int8 or int4 cache. The heads' padding must be zero.
+  void (*integers)(const FloatRows& heads, const Rows& target);
+};
+
+/// Decode on the codes of an int8 or int4 cache, by the format of its keys.
 struct IntegerDecodeKernels {
   AttentionKernel int8, int4;
 };
@@ -292,6 +301,7 @@ struct Kernels {
   FunctionKernels functions;
   MaskKernels masks;
   IntegerKernels integers;
+  EncodeKernels encode;
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kNeonKernels;

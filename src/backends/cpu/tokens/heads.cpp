@@ -7,19 +7,22 @@
 #include "backends/cpu/common/addressing.h"
 
 namespace foveal::cpu {
-namespace {
 
-using Offsets = std::array<int64_t, HeadRun::kMaxHeads>;
-
-Rows all_of(const HeadRun& run, Offsets& offsets) {
-  for (int head = 0; head < run.count; ++head) offsets[head] = head * run.stride;
-  Rows rows = run.first;
-  rows.offsets = offsets.data();
-  rows.count = run.count;
-  return rows;
+Rows HeadRun::rows(Offsets& offsets) const {
+  for (int head = 0; head < count; ++head) offsets[head] = head * stride;
+  Rows all = first;
+  all.offsets = offsets.data();
+  all.count = count;
+  return all;
 }
 
-}  // namespace
+HeadRun HeadRun::moved_to(void* buffer, DType dtype, int64_t head_stride) const {
+  HeadRun moved = {first, head_stride, count};
+  moved.first.base = buffer;
+  moved.first.column_stride = 1;
+  moved.first.dtype = dtype;
+  return moved;
+}
 
 Rows HeadRun::head(int index) const {
   Rows rows = first;
@@ -98,16 +101,16 @@ void HeadRun::prefetch_next() const {
 }
 
 FloatRows HeadBuffers::read(const HeadRun& run, float* rows) const {
-  Offsets offsets;
-  kernels_.read_rows(all_of(run, offsets), rows);
+  HeadRun::Offsets offsets;
+  kernels_.read_rows(run.rows(offsets), rows);
   return {rows, run.count, run.first.columns};
 }
 
 void HeadBuffers::write(const float* rows, const HeadRun& run) const {
   std::array<float, HeadRun::kMaxHeads> ones;
   ones.fill(1);
-  Offsets offsets;
-  kernels_.write_rows(rows, ones.data(), all_of(run, offsets));
+  HeadRun::Offsets offsets;
+  kernels_.write_rows(rows, ones.data(), run.rows(offsets));
 }
 
 void HeadBuffers::rotate(const FloatRows& rows, const HeadStream& stream) const {

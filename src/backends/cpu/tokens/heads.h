@@ -13,12 +13,17 @@ namespace foveal::cpu {
 /// Neighbouring heads of one token.
 struct HeadRun {
   static constexpr int kMaxHeads = 8;
+  using Offsets = std::array<int64_t, kMaxHeads>;
 
   Rows first;
   int64_t stride;
   int count;
 
   Rows head(int index) const;
+  /// All the heads. They point to `offsets`.
+  Rows rows(Offsets& offsets) const;
+  /// As many contiguous heads of this size, in a buffer.
+  HeadRun moved_to(void* buffer, DType dtype, int64_t head_stride) const;
   /// Prefetches what follows the run in memory, which is usually the next one.
   void prefetch_next() const;
 };
