@@ -46,15 +46,24 @@ struct Avx512Vnni : Avx512VbmiVector<Avx512Vnni> {
     pairs[1] = _mm512_castsi512_ps(_mm512_shuffle_epi8(rounded, _mm512_set1_epi32(0x0f0e0b0a)));
   }
 
-  /// Lane k of words[i] gets word i of the `bytes` from `at` on in row k, and 0 past those.
-  FOVEAL_INLINE static void transpose_words(const void* const* rows, int64_t at, int bytes, Float (&words)[kLanes]) {
+  /// Lane k of words[i] gets word i from `at` on in row k.
+  FOVEAL_INLINE static void gather_words(const void* const* rows, int64_t at, Bits (&words)[8]) {
+    const auto read = [=](int k) { return load_halves(static_cast<const char*>(rows[k]) + at); };
+    Float x[8];
     FOVEAL_UNROLL
-    for (int k = 0; k < kLanes; ++k)
-      words[k] = _mm512_castsi512_ps(load_first(static_cast<const char*>(rows[k]) + at, bytes));
-    transpose(words);
+    for (int i = 0; i < 8; ++i) {
+      const int k = i % 4 + i / 4 * 8;
+      x[i] = _mm512_castsi512_ps(_mm512_inserti64x4(_mm512_castsi256_si512(read(k)), read(k + 4), 1));
+      if (i % 4 == 3) transpose_within_quarters(x + i - 3);
+    }
+    FOVEAL_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      words[i] = as_bits<Avx512Vnni>(_mm512_shuffle_f32x4(x[i], x[i + 4], 0x88));
+      words[i + 4] = as_bits<Avx512Vnni>(_mm512_shuffle_f32x4(x[i], x[i + 4], 0xdd));
+    }
   }
 
-  /// Lane k of words[i] gets word i from `at` on in row k.
+  /// The same for four words.
   FOVEAL_INLINE static void gather_words(const void* const* rows, int64_t at, Bits (&words)[4]) {
     const auto read = [=](int k) { return _mm_castsi128_ps(_mm_loadu_epi8(static_cast<const char*>(rows[k]) + at)); };
     Float x[4];

@@ -54,23 +54,23 @@ class Int4Keys {
     const int64_t stride = score_stride<V>(keys.count);
     const auto multiply_section = [&](const Keys& section, RoundPrefetcher<V>& prefetcher)
         __attribute__((always_inline)) {
-      Float<V> codes[V::kLanes];
-      Bits<V> last_words[gpu::kSectionGroups];
-      prefetcher.step();
-      V::transpose_words(section.rows, section.at, section.code_bytes(), codes);
-      const Bits<V>* words = section.scale_words(last_words);
       const Query* const q = reinterpret_cast<const Query*>(queries[section.head]) + section.index * rows;
       float* const target = scores + section.head * rows * stride + section.key;
       const auto multiply_tile = [&]<int kRows>(int row) __attribute__((always_inline)) {
         Float<V> sums[kRows];
         FOVEAL_UNROLL
         for (int r = 0; r < kRows; ++r) sums[r] = section.index > 0 ? load<V>(target + (row + r) * stride) : Float<V>{};
-        FOVEAL_UNROLL
-        for (int group = 0; group < gpu::kSectionGroups; ++group) {
-          if (group >= section.groups) break;
-          if (group > 0) prefetcher.step();
-          add_group(codes + 4 * group, words[group], q + row, group, sums);
-        }
+        Bits<V> last_words[gpu::kSectionGroups];
+        const Bits<V>* words = section.scale_words(last_words);
+        section.in_chunks([&]<int kGroups>(int first) __attribute__((always_inline)) {
+          Bits<V> codes[4 * kGroups];
+          V::gather_words(section.rows, section.at + gpu::codes_at(gpu::kInt4Rows, first), codes);
+          FOVEAL_UNROLL
+          for (int i = 0; i < kGroups; ++i) {
+            prefetcher.step();
+            add_group(codes + 4 * i, words[first + i], q + row, first + i, sums);
+          }
+        });
         FOVEAL_UNROLL
         for (int r = 0; r < kRows; ++r) store<V>(target + (row + r) * stride, sums[r]);
       };
@@ -83,14 +83,14 @@ class Int4Keys {
   }
 
   template <int kRows>
-  FOVEAL_INLINE static void add_group(const Float<V>* codes, Bits<V> words, const Query* q, int group,
+  FOVEAL_INLINE static void add_group(const Bits<V>* codes, Bits<V> words, const Query* q, int group,
                                       Float<V> (&sums)[kRows]) {
     Int<V> dots[kRows];
     FOVEAL_UNROLL
     for (int r = 0; r < kRows; ++r) dots[r] = Int<V>{} + q[r].starts[group];
     FOVEAL_UNROLL
     for (int word = 0; word < kGroup / 4; ++word) {
-      const Bits<V> nibbles = as_bits<V>(codes[word % 4]) >> word / 4 * 4 & 0x0f0f0f0fU;
+      const Bits<V> nibbles = codes[word % 4] >> word / 4 * 4 & 0x0f0f0f0fU;
       FOVEAL_UNROLL
       for (int r = 0; r < kRows; ++r) V::add_byte_dots(nibbles, q[r].words[group][word], dots[r]);
     }

@@ -26,9 +26,9 @@ class Int4Values {
                                          const PeakTables<V> tables) {
     const int64_t p_stride = score_stride<V>(values.count), dim = kColumns != 0 ? kColumns : values.columns;
     const auto add = [&](const Values& section, RoundPrefetcher<V>& prefetcher) __attribute__((always_inline)) {
-      Bits<V> last_words[gpu::kSectionGroups];
-      const Bits<V>* words = section.scale_words(last_words);
       for (int row = 0; row < rows; row += kTileRows) {
+        Bits<V> last_words[gpu::kSectionGroups];
+        const Bits<V>* words = section.scale_words(last_words);
         const int64_t first_row = section.head * rows + row, column = section.index * kSection;
         const Target target{pv + first_row * dim + column, dim, tables.of(section, row)};
         Float<V> weights[kTileRows];
@@ -38,10 +38,9 @@ class Int4Values {
         Scaled scaled;
         scale(weights, words, section.groups, scaled);
         const auto add_tile = [&]<int kRows>() __attribute__((always_inline)) {
-          int group = 0;
-          for (; group + 2 <= section.groups; group += 2)
-            add_chunk<kRows, 2>(section, group, scaled, target, prefetcher);
-          if (group < section.groups) add_chunk<kRows, 1>(section, group, scaled, target, prefetcher);
+          section.in_chunks([&]<int kGroups>(int group) __attribute__((always_inline)) {
+            add_chunk<kRows, kGroups>(section, group, scaled, target, prefetcher);
+          });
         };
         Values::with_rows(rows - row, add_tile);
       }

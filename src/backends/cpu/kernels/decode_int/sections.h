@@ -30,9 +30,10 @@ class RoundPrefetcher {
   FOVEAL_INLINE void step() {
     if (due_ == 0) return;
     --due_;
-    for (int64_t at = head_ * head_stride_, end = at + row_bytes_; at < end; at += kCacheLine) {
+    for (int64_t at = 0; at < row_bytes_; at += kCacheLine) {
       FOVEAL_UNROLL
-      for (int k = 0; k < kStreams; ++k) __builtin_prefetch(static_cast<const char*>(round_[k]) + at);
+      for (int k = 0; k < kStreams; ++k)
+        __builtin_prefetch(static_cast<const char*>(round_[k]) + head_ * head_stride_ + at);
     }
     if (++head_ == heads_) head_ = 0, round_ += kStreams;
   }
@@ -82,6 +83,17 @@ struct CacheSection {
     if (count >= kTileRows) return function.template operator()<kTileRows>();
     if (count == 3) return function.template operator()<3>();
     count == 2 ? function.template operator()<2>() : function.template operator()<1>();
+  }
+
+  /// Calls function<kGroups>(first group) for the groups two by two, and for one that is left.
+  template <class Function>
+  FOVEAL_INLINE void in_chunks(const Function& function) const {
+    FOVEAL_UNROLL
+    for (int group = 0; group < gpu::kSectionGroups; group += 2) {
+      asm volatile("" ::: "memory");  // GCC would load ahead for all the chunks, and run out of registers.
+      if (group + 2 <= groups) function.template operator()<2>(group);
+    }
+    if (groups % 2 != 0) function.template operator()<1>(groups - 1);
   }
 
   FOVEAL_INLINE int code_bytes() const { return groups * gpu::group_code_bytes(kFormat); }
