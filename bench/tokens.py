@@ -11,10 +11,11 @@ import foveal
 from bench import check, timing
 from bench.outcome import Figure, Outcome, against_floor, say
 from bench.paged_cache import to_split
+from foveal._api.types import CacheFormat
 
 _HEADS, _KV_HEADS, _DIM, _PAGE, _LAYERS = 32, 8, 128, 16, 4
 _COPY_FLOOR, _FUSED_FLOOR = 0.85, 1.2  # on a GPU
-_TOLERANCE = 0.01
+_CACHE_TOLERANCES: dict[CacheFormat, float] = {"fp8": 0.15, "int8": 0.05, "int4": 0.5}
 
 Results = Sequence[Tensor]
 
@@ -26,7 +27,8 @@ class _Job:
     results: Callable[[], Results]  # once it has been called
     expected: Callable[[], Results]
     floor: float | None = None
-    peer: timing.Call | None = None  # by default, a copy of as many bytes as the results have
+    peer: tuple[str, timing.Call] | None = None  # by default, a copy of as many bytes as the results have
+    tolerance: float = 0.01
 
 
 def _rotated(x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor) -> Tensor:
@@ -79,6 +81,24 @@ def _writes(step: _Step) -> Iterator[_Job]:
     yield _Job("reshape_and_cache", write, lambda: [x[used] for x in split], lambda: to_split(*expected))
 
 
+def _quantised_write(step: _Step, kv_cache_dtype: CacheFormat) -> _Job:
+    """It is checked by attending to each page."""
+    plain, table = step.caches(), step.blocks[: len(step.blocks) // 2, None].int()
+    shape = *plain[0].shape[:3], foveal.cache_row_bytes(_DIM, kv_cache_dtype)
+    caches = [step.q.new_zeros(shape, dtype=torch.uint8) for _ in range(2)]
+    write = partial(foveal.reshape_and_cache_flash, step.k, step.v)
+    attend = partial(foveal.paged_attention, step.q[: len(table)])
+    lengths = torch.full_like(table[:, 0], _PAGE)
+    return _Job(
+        f"reshape_and_cache_flash to {kv_cache_dtype}",
+        partial(write, *caches, step.slots, kv_cache_dtype),
+        lambda: [attend(*caches, table, lengths, kv_cache_dtype=kv_cache_dtype)],
+        lambda: [attend(*step.stored(step.k, *plain), table, lengths)],
+        peer=("bfloat16", partial(write, *plain, step.slots)),
+        tolerance=_CACHE_TOLERANCES[kv_cache_dtype],
+    )
+
+
 def _copy(step: _Step, layers: int) -> _Job:
     caches = [step.normal(len(step.blocks), _PAGE, _KV_HEADS, _DIM) for _ in range(2 * layers)]
     pairs = step.blocks.view(-1, 2)
@@ -111,13 +131,14 @@ def _fused(step: _Step) -> _Job:
         lambda: [call(), *(x[used] for x in ours)],
         lambda: [peer(), *(x[used] for x in theirs)],
         _FUSED_FLOOR,
-        peer,
+        ("torch.compile", peer),
     )
 
 
 def _jobs(device: str, tokens: int) -> Iterator[_Job]:
     step = _Step(device, tokens)
     yield from _writes(step)
+    yield from (_quantised_write(step, kv_cache_dtype) for kv_cache_dtype in _CACHE_TOLERANCES)
     yield from (_copy(step, layers) for layers in (1, _LAYERS))
     yield from _rotations(step)
     yield from (_fused(step), _fused(_Step(device, 32)))
@@ -132,13 +153,14 @@ def run(device: str, tokens: int = 16384, timer: timing.Timer | None = None) -> 
         results = job.results()
         error = max(check.worst_row(a.float(), b.float()) for a, b in zip(results, job.expected(), strict=True))
         source = torch.ones(sum(result.nbytes for result in results), dtype=torch.uint8, device=device)
-        seconds, peer_seconds = timer([job.call, job.peer or partial(source.clone().copy_, source)])
-        wrong = not error <= _TOLERANCE
+        peer, peer_call = job.peer or ("a copy", partial(source.clone().copy_, source))
+        seconds, peer_seconds = timer([job.call, peer_call])
+        wrong = not error <= job.tolerance
         failed |= wrong
         ratio = against_floor("ratio", peer_seconds / seconds, job.floor if device == "cuda" else None)
-        verdict, peer = "WRONG" if wrong else ratio, "torch.compile" if job.peer else "a copy"
-        ours = f"{seconds * 1e6:10.1f} us {2 * len(source) / seconds / 1e9:7.0f} GB/s"
-        say(f"{job.name:38}{ours}; {peer:>13}{peer_seconds * 1e6:10.1f} us  {verdict}")
+        verdict = "WRONG" if wrong else ratio
+        rate = "" if job.peer else f"{2 * len(source) / seconds / 1e9:.0f} GB/s"
+        say(f"{job.name:38}{seconds * 1e6:10.1f} us {rate:>10}; {peer:>13}{peer_seconds * 1e6:10.1f} us  {verdict}")
         parts.append(f"{job.name}: {verdict}")
         figures.append(Figure(job.name, seconds, "s", peer, peer_seconds / seconds))
     return Outcome("\n".join(parts), failed, "cache and rotary operations", figures)

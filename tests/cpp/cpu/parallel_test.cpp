@@ -14,7 +14,8 @@ namespace foveal::test {
 namespace {
 
 TEST(CpuTasks, EachRunsOnceAndAPeekNamesTheNext) {
-  for (const cpu::Tasks tasks : {cpu::Tasks{0, 3}, {1, 3}, {1000, 1}, {1000, 3}, {1000, 3, 7}}) {
+  for (const cpu::Tasks tasks :
+       {cpu::Tasks{0, 3}, {1, 3}, {1000, 1}, {1000, 3}, {1000, 3, {7}}, {1000, 3, {2, 50, 0.1}}}) {
     std::vector<std::atomic<int>> runs(tasks.count);
     cpu::in_parallel(tasks, [&](cpu::TaskQueue& queue) {
       std::optional<int64_t> promised;

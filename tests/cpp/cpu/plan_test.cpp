@@ -70,6 +70,18 @@ TEST(CpuPlan, WorkTilesCoverEachVisibleKeyOfEachRowOnce) {
   }
 }
 
+TEST(CpuPlan, TheVectorWithIdleLanesGoesWhereRowsSeeFewKeys) {
+  const auto panel_sizes = [](const AttentionProblem& problem) {
+    const ForwardPlan plan = plan_for(problem, kServer);
+    const Partition panels = plan.work_tile(0).plan->panels(problem, {0, 85}, 48, 16);
+    return std::tuple{panels.parts, panels.size(0), panels.size(1)};
+  };
+  AttentionProblem problem = dense(85, 85, 1, 1);
+  EXPECT_EQ(panel_sizes(problem), std::tuple(2, 48, 37));
+  problem.window_right = 0;
+  EXPECT_EQ(panel_sizes(problem), std::tuple(2, 37, 48));
+}
+
 TEST(CpuPlan, OneHeadKeepsEveryThreadBusy) {
   for (const auto& [seq_q, seq_k] : {std::pair{1, 16384}, {64, 16384}, {1024, 1024}, {4096, 4096}}) {
     EXPECT_GE(plan_for(dense(seq_q, seq_k, 1, 1), kServer).work_tiles, 16) << seq_q << " by " << seq_k;

@@ -90,11 +90,11 @@ HeadRun HeadBuffers::run(const TensorView& view, int64_t first) const {
           static_cast<int>(std::min<int64_t>(HeadRun::kMaxHeads, view.shape[axis] - first))};
 }
 
-void HeadRun::prefetch_next() const {
+void HeadRun::prefetch(int64_t distance) const {
   if (first.column_stride != 1) return;
   const int64_t size = size_of(first.dtype);
-  for (int index = count; index < 2 * count; ++index) {
-    const uintptr_t start = reinterpret_cast<uintptr_t>(first.base) + index * stride * size;
+  for (int index = 0; index < count; ++index) {
+    const uintptr_t start = reinterpret_cast<uintptr_t>(first.base) + (distance + index * stride) * size;
     for (int64_t at = 0; at < first.columns * size; at += kCacheLine)
       __builtin_prefetch(reinterpret_cast<void*>(start + at), 0, kIntoL2);
   }

@@ -24,8 +24,8 @@ struct HeadRun {
   Rows rows(Offsets& offsets) const;
   /// As many contiguous heads of this size, in a buffer.
   HeadRun moved_to(void* buffer, DType dtype, int64_t head_stride) const;
-  /// Prefetches what follows the run in memory, which is usually the next one.
-  void prefetch_next() const;
+  /// Prefetches the heads that lie `distance` elements further on.
+  void prefetch(int64_t distance) const;
 };
 
 /// One thread's scratch for heads as padded rows, and the operations on them. Reading fills the padding with zeros.
@@ -42,6 +42,9 @@ class HeadBuffers {
   void start_token(int64_t token);
   /// As many of that token's heads as a run holds, from `first` on, in a view with the problem's leading axes.
   HeadRun run(const TensorView& view, int64_t first) const;
+
+  /// The elements from one token to the next, in most cases.
+  static int64_t token_stride(const TensorView& view) { return view.strides[view.rank - 3]; }
 
   void read(const Rows& head, float* row) const { kernels_.read_rows(head, row); }
   FloatRows read(const HeadRun& run, float* rows) const;

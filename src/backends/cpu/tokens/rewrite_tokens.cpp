@@ -24,6 +24,7 @@ class TokenWorker {
       const HeadStream& stream = problem_.streams[index];
       for (int64_t first = 0; first < stream.heads(); first += HeadRun::kMaxHeads) {
         HeadRun source = heads_.run(stream.from, first);
+        source.prefetch(HeadBuffers::token_stride(stream.from));
         if (stream.to) {
           rewrite(index, source, heads_.run(*stream.to, first));
         } else if (stream.cache && slot >= 0) {
@@ -39,10 +40,9 @@ class TokenWorker {
   HeadRun rewrite(size_t index, const HeadRun& from, const HeadRun& to) {
     const HeadStream& stream = problem_.streams[index];
     const FloatRows rows = heads_.read(from, rows_);
-    from.prefetch_next();
     if (stream.weight) heads_.normalize(rows, index);
     heads_.rotate(rows, stream);
-    to.prefetch_next();
+    if (stream.to) to.prefetch(HeadBuffers::token_stride(*stream.to));
     heads_.write(rows.first, to);
     return to;
   }
