@@ -199,6 +199,8 @@ _EPYC = [
     Recorded("float32, backward", "SDPA", "epyc", "cpu float32 backward"),
     Recorded("bfloat16, forward", "SDPA", "epyc", "cpu bfloat16"),
     Recorded("bfloat16, backward", "SDPA", "epyc", "cpu bfloat16 backward"),
+    Recorded("The shapes of real models, forward", "SDPA", "epyc", "real models' shapes"),
+    Recorded("The same, backward", "SDPA", "epyc", "real models' shapes backward"),
     Recorded('bfloat16 with `precision="8bit"`, 2k and 8k', "foveal, default", "epyc", 'cpu bfloat16 with .*8bit"'),
     Recorded("2,048 chosen keys of 32,768, forward", "foveal, dense", "epyc", "chosen keys", r"^(qwen4|mla|16/16)"),
     Recorded("Eight patterns as functions, float32, forward", "FlexAttention", "epyc", _FUNCTIONS),
