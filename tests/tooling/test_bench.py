@@ -81,7 +81,7 @@ def test_the_cache_and_rotary_operations_are_checked(monkeypatch, capsys):
     for name in "copy_blocks", "reshape_and_cache_flash", "reshape_and_cache":
         monkeypatch.setattr(foveal, name, lambda *arguments: None)
     assert tokens.run("cpu", 64, scripted_timer).failed
-    assert capsys.readouterr().out.count("  WRONG") == 4
+    assert capsys.readouterr().out.count("  WRONG") == 7
 
 
 def test_a_ragged_shape_is_compared_per_flop():
