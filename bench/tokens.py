@@ -85,7 +85,7 @@ def _quantised_write(step: _Step, kv_cache_dtype: CacheFormat) -> _Job:
     """It is checked by attending to each page."""
     plain, table = step.caches(), step.blocks[: len(step.blocks) // 2, None].int()
     shape = *plain[0].shape[:3], foveal.cache_row_bytes(_DIM, kv_cache_dtype)
-    caches = [step.q.new_zeros(shape, dtype=torch.uint8) for _ in range(2)]
+    caches = step.q.new_zeros(shape, dtype=torch.uint8), step.q.new_zeros(shape, dtype=torch.uint8)
     write = partial(foveal.reshape_and_cache_flash, step.k, step.v)
     attend = partial(foveal.paged_attention, step.q[: len(table)])
     lengths = torch.full_like(table[:, 0], _PAGE)
