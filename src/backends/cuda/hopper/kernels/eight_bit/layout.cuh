@@ -40,20 +40,22 @@ struct Shared {
   FV_INLINE static Barrier keys_empty(int stage) { return full(stage)[1]; }
   FV_INLINE static Barrier values_empty(int stage) { return full(stage)[2]; }
   FV_INLINE static constexpr u32 values(int stage) { return keys(stage) + VALUES_AT; }
+  // 128 bytes that wgmma repeats. compute-sanitizer checks them as a whole operand, so that much memory must follow.
+  FV_INLINE static constexpr u32 all_255() { return header(0) + 512; }
 
   FV_INLINE static constexpr u32 queries(int group) { return keys(STAGES) + group * QueryTile::BYTES; }
   FV_INLINE static constexpr u32 raw_queries(int group) { return queries(GROUPS) + group * RAW_QUERIES; }
 
-  FV_INLINE static constexpr u32 all_255() { return raw_queries(GROUPS); }  // 128 bytes
-  FV_INLINE static Barrier job_full() { return {all_255() + 128}; }
+  FV_INLINE static constexpr u32 messages() { return raw_queries(GROUPS); }
+  FV_INLINE static Barrier job_full() { return {messages()}; }
   FV_INLINE static Barrier job_empty() { return job_full()[1]; }
   FV_INLINE static Job& job(u32 number) {
-    return *static_cast<Job*>(__cvta_shared_to_generic(all_255() + 256 + number % JOBS * sizeof(Job)));
+    return *static_cast<Job*>(__cvta_shared_to_generic(messages() + 256 + number % JOBS * sizeof(Job)));
   }
   // What score_of_centre gave for a row of that job
-  FV_INLINE static u32 centre_score(u32 number, int row) { return all_255() + 512 + 4 * (number % 2 * BLOCK_M + row); }
+  FV_INLINE static u32 centre_score(u32 number, int row) { return messages() + 512 + 4 * (number % 2 * BLOCK_M + row); }
   // With STAGES_QUERIES, the first two arrays of a Calibration
-  FV_INLINE static constexpr u32 calibration() { return all_255() + 1536; }
+  FV_INLINE static constexpr u32 calibration() { return messages() + 1536; }
   static_assert(JOBS * sizeof(Job) <= 256 && 1536 + 4 * DIM <= MESSAGE_BYTES, "the messages");
 
   FV_INLINE static void init() {
