@@ -27,6 +27,14 @@ int64_t count_tasks(const TokenProblem& problem, int heads_per_task) {
   return tasks;
 }
 
+/// In the split layout a column of values runs along its page. Stores then fill their sectors only if a SIMD group has
+/// many neighbouring tokens, and so few lanes for each.
+bool writes_prompt_by_column(const TokenProblem& problem) {
+  constexpr int64_t kPrompt = 512;
+  const auto by_column = [](const HeadStream& stream) { return stream.cache && stream.cache->view.strides[1] == 1; };
+  return problem.tokens() >= kPrompt && !problem.writes_integers() && std::ranges::any_of(problem.streams, by_column);
+}
+
 }  // namespace
 
 bool can_vectorize(const TensorView& view, int width) {
@@ -52,8 +60,10 @@ TokenPlan plan_tokens(const TokenProblem& problem, bool backward) {
     rotates |= stream.rotates;
     if (stream.cache && is_fp8(stream.cache->format)) mantissa = stream.cache->format == Format::fp8_e4m3 ? 3 : 2;
   }
-  plan.lane_shift = std::bit_width(static_cast<unsigned>(std::min<int64_t>(units, abi::kSimdLanes) - 1));
-  plan.rounds = static_cast<int>(ceil_div(units, abi::kSimdLanes));
+  // A norm's rounding depends on the lanes, and must not on the number of tokens.
+  const int lanes = !norm && writes_prompt_by_column(problem) ? 4 : abi::kSimdLanes;
+  plan.lane_shift = std::bit_width(static_cast<unsigned>(std::min<int64_t>(units, lanes) - 1));
+  plan.rounds = static_cast<int>(ceil_div(units, int64_t{lanes}));
 
   // A lane that takes more heads reloads the angles and weights less often, but enough lanes must be left to fill the
   // GPU.

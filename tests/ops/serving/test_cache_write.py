@@ -46,6 +46,13 @@ def test_sizes(backend, layout, heads, dim, dim_v, page, dtype):
     check(backend, caches, *tokens(backend, dtype, 37, heads, dim, dim_v), some_slots(backend, among=40 * page))
 
 
+@dtypes(torch.bfloat16)
+def test_a_prompt_into_the_split_layout(backend, dtype):
+    """A GPU gives each of so many tokens fewer lanes, which go round a head several times."""
+    caches = Caches(backend, dtype, "split", blocks=40, dim=144, dim_v=72)
+    check(backend, caches, *tokens(backend, dtype, 515, 2, 144, 72), some_slots(backend, 515, among=640))
+
+
 @with_dtypes("x", [1, 2, 64])
 def test_any_x(backend, x, dtype):
     check(backend, Caches(backend, dtype, "split", x=x), *tokens(backend, dtype), some_slots(backend))

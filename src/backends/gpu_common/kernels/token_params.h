@@ -46,7 +46,7 @@ struct TokenParams {
   uint32_t tokens, tasks;
   uint32_t grid_tokens;  // the tokens that the grid has lanes for; the backward pass strides over the rest
   int32_t heads_per_task, lane_shift;
-  int32_t rounds;  // over a head, if it has more units than a SIMD group has lanes
+  int32_t rounds;  // over a head, if it has more units than lanes
   int32_t pairs, table_rows, transposed;
   uint32_t slot_count, slot_limit, page;
   float eps, weight_offset;

@@ -88,7 +88,7 @@ FV_KERNEL void rewrite_tokens(FV_KERNEL_PARAMS(TokenParams) p FV_AT(0), FV_FAULT
   float earlier_squares = 0.0f;
   FV_ROLLED
   for (int round = 0; normed && p.rounds > 1 && round < p.rounds; ++round) {
-    const Unit unit = unit_at(stream, lane.unit + round * kSimdLanes);
+    const Unit unit = unit_at(stream, lane.unit + (round << p.lane_shift));
     const FloatUnit x =
         widened(load_unit(present, from + lane.first_head * stream.from.head_stride, stream.from, unit, stream.dim));
     earlier_squares += dot_of(x, x);
@@ -97,7 +97,7 @@ FV_KERNEL void rewrite_tokens(FV_KERNEL_PARAMS(TokenParams) p FV_AT(0), FV_FAULT
   bool met_bad_scale = false;
   for (int round = 0; round < p.rounds; ++round) {
     // Loads that depend on no index are issued first, so that their latencies overlap.
-    const Unit unit = unit_at(stream, lane.unit + round * kSimdLanes);
+    const Unit unit = unit_at(stream, lane.unit + (round << p.lane_shift));
     Heads heads = load_heads(stream, from, unit, lane.first_head, end_head);
     const RawUnit fetched_weights = NORM != 0 ? fetch_weights(stream, weight, unit) : RawUnit{};
     const int position = ROTATION != kNoRotation && present ? find_position(p, positions, token, lane, fault) : 0;
