@@ -65,14 +65,15 @@ class Backward {
       list_packed_tiles(call_, problem_, lists, /*owns_keys=*/true);
     }
 
-    launch_rows("prepare_rows", query_tiles());
+    const bool needs_rows = !plan_.keys.all_keys || plan_.mask || problem_.grad_sinks || rows_.grad_out_copy.data;
+    if (needs_rows) launch_rows("prepare_rows", query_tiles());
     if (has_keys) launch_pass(plan_.keys, keys);
     if (plan_.queries) {
       const CapturedGradients captured(call_, problem_, queries);
       launch_pass(*plan_.queries, queries);
       captured.sum(call_);
-    } else {
-      launch_rows("finish_rows", query_tiles());
+    } else if (!plan_.keys.all_keys) {
+      launch_rows("finish_rows", query_tiles(), /*overlaps=*/true);
     }
     if (plan_.mask) launch_mask_pass(*plan_.mask);
   }
@@ -121,7 +122,9 @@ class Backward {
     }
     const int64_t row_tiles = per_head * problem_.heads, columns = round_up(problem_.dim, 16);
     return {.statistics = call_.scratch<float>((row_tiles + abi::kIdleRowTiles) * abi::kRowTileFloats),
-            .sums = plan_.keys.adds_dq ? call_.scratch<float>(row_tiles * abi::kMmaRows * columns) : nullptr,
+            .sums = plan_.keys.adds_dq && !plan_.keys.all_keys
+                        ? call_.scratch<float>(row_tiles * abi::kMmaRows * columns)
+                        : nullptr,
             .per_head = static_cast<u32>(per_head),
             .per_batch_row = static_cast<u32>(per_batch_row),
             .idle = static_cast<u32>(row_tiles),
@@ -138,17 +141,20 @@ class Backward {
     if (problem_.grad_sinks) rows_.sink_terms = call_.scratch<float>(query_tiles());
   }
 
-  void launch_rows(std::string_view kernel, uint64_t ctas) const {
+  void launch_rows(std::string_view kernel, uint64_t ctas, bool overlaps = false) const {
     runtime::Defines defines;
     defines.add("ELEMENT", static_cast<int>(problem_.dtype));
     static const runtime::Source source = embedded_source("backends/cuda/common/kernels/backward/rows.cu");
-    call_.launch(call_.compile(source, defines)->kernel(kernel), {{ctas}, {abi::kRowThreads}}, rows_);
+    call_.launch(call_.compile(source, defines)->kernel(kernel),
+                 {.groups = {ctas}, .group_size = {abi::kRowThreads}, .overlaps = overlaps}, rows_);
   }
 
   abi::PassParams pass_params(const Pass& pass) const {
-    const AttentionProblem view = view_from(pass.side, problem_);
+    const AttentionProblem view = view_of(pass, problem_);
     abi::PassParams params = {make_params(call_, view, pass, tiles_per_head(view, pass)), rows_.row_tiles};
-    params.view.heads_per_kv = rows_.view.heads_per_kv;
+    (pass.heads_apart ? params.heads_apart : params.view.heads_per_kv) = rows_.view.heads_per_kv;
+    params.grad_lse = rows_.grad_lse;
+    params.grad_q = rows_.grad_q;
     params.partial = pass.partial;
     params.splits = static_cast<u32>(pass.splits);
     for (size_t i = 0; i < 2; ++i) {
@@ -164,6 +170,7 @@ class Backward {
     std::vector<Parts> parts;
     for (size_t i = 0; i < results.size(); ++i) {
       if (pass.partial) params.split_strides[i] = parts.emplace_back(call_, results[i], pass.splits).stride();
+      if (pass.heads_apart) parts[i].clear_first(call_);
       params.results[i] = to_abi(pass.partial ? parts[i].first() : results[i].array);
     }
     kernels.launch(call_, problem_, pass, params);

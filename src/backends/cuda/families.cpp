@@ -143,9 +143,11 @@ std::string describe(const AttentionProblem& problem, const Plan& plan) {
 
 std::string describe(const BackwardProblem& problem, const BackwardPlan& plan) {
   return describe(problem, plan.keys)
-      .append(plan.queries       ? " two-pass backward"
-              : plan.keys.paired ? " paired backward"
-                                 : " backward");
+      .append(plan.keys.heads_apart ? " by query heads" : "")
+      .append(plan.queries         ? " two-pass backward"
+              : plan.keys.paired   ? " paired backward"
+              : plan.keys.all_keys ? " fused backward"
+                                   : " backward");
 }
 
 }  // namespace foveal::cuda

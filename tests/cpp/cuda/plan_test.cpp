@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include <cstdlib>
+#include <set>
 
 #include "backends/cuda/families.h"
 #include "problem/layout.h"
@@ -201,13 +202,33 @@ TEST(CudaPlan, AnOutputThatTmaWouldOverrunIsStoredFromRegisters) {
   EXPECT_THAT(macros(70), HasSubstr("O_SLOTS=0"));
 }
 
-TEST(CudaPlan, AGrowingSequenceKeepsItsKernel) {
+TEST(CudaPlan, AGrowingSequenceTakesOnlyAFewKernels) {
   const auto macros = [](int64_t seq_q, int64_t seq_k) {
     return plan_attention(problem_of(DType::bfloat16, 128, 128, seq_q, seq_k), kH100).defines.text();
   };
-  for (int64_t length = 700; length < 300000; length = length * 3 / 2) {
-    EXPECT_EQ(macros(length, length), macros(65, 65));
+  std::set<std::string> prompts;
+  for (int64_t length = 65; length < 300000; length += length / 16) {
+    prompts.insert(macros(length, length));
     EXPECT_EQ(macros(1, length), macros(1, 512));
+  }
+  EXPECT_LE(prompts.size(), 4);
+}
+
+TEST(CudaPlan, FewTilesAreSmallerOrSplitTheirKeys) {
+  EXPECT_EQ(kernel_for(problem_of(DType::bfloat16, 64, 64)), "cuda hopper bfloat16 256x64");
+  EXPECT_EQ(plan_attention(problem_of(DType::bfloat16, 64, 64, 256, 900), kH100).tile_rows, 128);
+  AttentionProblem chunk = problem_of(DType::bfloat16, 128, 128, 128, 32768);
+  EXPECT_EQ(kernel_for(chunk), "cuda hopper bfloat16 128x128 in 2 splits");
+  chunk.mask = {memory, DType::boolean, 0, 32768, 0, 1};  // A block mask's tiles are whole.
+  EXPECT_EQ(plan_attention(chunk, kH100).splits, 1);
+}
+
+TEST(CudaPlan, ManyShortSequencesGetManySmallCtas) {
+  for (const runtime::Limits& limits : {kH100, kA100, kRtx4090}) {
+    AttentionProblem problem = problem_of(DType::bfloat16, 64, 64, 2, 12);
+    problem.batch = 500;
+    EXPECT_EQ(kernel_for(problem, limits), "cuda general bfloat16 16x16");
+    EXPECT_GE(plan_attention(problem, limits).resident, 12);
   }
 }
 
@@ -280,6 +301,29 @@ TEST(CudaBackwardPlan, ADeterministicCallAddsNothingUpAtomically) {
     problem.deterministic = true;
     EXPECT_FALSE(plan_backward(problem, limits).keys.adds_dq);
   }
+}
+
+TEST(CudaBackwardPlan, ATileHasAllOfAShortSequencesKeysOnEveryGpu) {
+  for (const runtime::Limits& limits : {kH100, kA100, kRtx4090}) {
+    for (int keys = 1; keys <= kShortKeys; ++keys) {
+      BackwardProblem problem = backward_of(problem_of(DType::bfloat16, 64, 64, keys, keys));
+      problem.batch = 500;
+      problem.deterministic = true;
+      const BackwardPlan plan = plan_backward(problem, limits);
+      ASSERT_TRUE(plan.keys.all_keys && !plan.queries) << keys;
+      ASSERT_GE(plan.keys.tile_rows, keys);
+      ASSERT_GE(plan.keys.resident, 1);
+    }
+  }
+}
+
+TEST(CudaBackwardPlan, AGroupsHeadsGoApartOnlyUnderALongCausalMask) {
+  BackwardProblem problem = backward_of(problem_of(DType::bfloat16, 128, 128));
+  EXPECT_FALSE(plan_backward(problem, kH100).keys.heads_apart);
+  problem.window_right = 0;
+  EXPECT_TRUE(plan_backward(problem, kH100).keys.heads_apart);
+  problem.deterministic = true;
+  EXPECT_FALSE(plan_backward(problem, kH100).keys.heads_apart);
 }
 
 TEST(CudaBackwardPlan, ManyQueriesWithFewKeysEachTakeTwoPasses) {

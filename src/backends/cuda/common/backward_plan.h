@@ -15,7 +15,10 @@ enum class Side : uint8_t { queries, keys };
 struct Pass : Plan {
   Side side = Side::queries;
   bool adds_dq = false;
-  bool paired = false;   ///< Whether its threads are two rows, of which one sums dK and the other dV
+  bool all_keys = false;  ///< Whether a tile has all its sequence's keys. It then stores dQ, and needs no statistics.
+  bool paired = false;    ///< Whether its threads are two rows, of which one sums dK and the other dV
+  /// Whether each query head of a group has work tiles of its own, which add to dK and dV atomically
+  bool heads_apart = false;
   bool partial = false;  ///< Whether its results go through float32 scratch
 };
 
@@ -32,6 +35,12 @@ AttentionProblem view_from(Side side, const AttentionProblem& problem);
 /// Whether the pass over keys may add up dQ, and so be the only one.
 bool allows_one_pass(const BackwardProblem& problem);
 
+/// Whether one tile may have all of a sequence's keys, if they are few enough. See general/kernels/backward.cu.
+bool allows_all_keys(const AttentionProblem& problem);
+
+/// Whether a pass may start while the launch before it ends. It reads a block mask as a constant, and so too soon.
+inline bool may_overlap(const Pass& pass) { return !pass.block_mask; }
+
 /// For a packed batch, the most that there can be.
 int64_t tiles_per_head(const AttentionProblem& view, const Pass& pass);
 
@@ -42,6 +51,9 @@ inline std::array<const Strided*, 2> operands_of(Side side, const BackwardProble
 }
 
 inline Side other(Side side) { return side == Side::keys ? Side::queries : Side::keys; }
+
+/// The problem as this pass sees it.
+AttentionProblem view_of(const Pass& pass, const AttentionProblem& problem);
 
 /// Sets `splits` and `partial`, once the tiles are chosen. `can_store` tells which results the kernel can store in
 /// place.

@@ -22,10 +22,12 @@ bool should_round_to_half(const AttentionProblem& problem) {
          problem.seq_k > 0 && !problem.paging && !problem.chosen;
 }
 
-int count_residents(const Plan& plan, const runtime::Limits& limits, size_t static_bytes) {
-  constexpr int kThreads = 256;  // of 255 registers each
-  return std::min(kThreads / plan.threads,
-                  static_cast<int>(limits.processor_memory / (plan.shared_bytes + static_bytes + kReservedShared)));
+int count_residents(const Plan& plan, const runtime::Limits& limits, size_t static_bytes, int registers) {
+  constexpr int kQuarters = 4, kRegistersInQuarter = 16384;  // A warp lies in one quarter of its SM.
+  const int warps = kQuarters * (kRegistersInQuarter / (32 * std::min(registers, kMostRegisters)));
+  const int most = limits.architecture == 80 || limits.architecture == 90 ? 32 : 16;
+  return std::min({most, 32 * warps / plan.threads,
+                   static_cast<int>(limits.processor_memory / (plan.shared_bytes + static_bytes + kReservedShared))});
 }
 
 bool inputs_are_aligned(const AttentionProblem& problem) {

@@ -12,6 +12,11 @@ constexpr int kGroupRows = 64;
 /// With no more queries than this, attention is bound by reading the keys.
 constexpr int64_t kFewQueries = kGroupRows;
 
+/// Up to so many keys, a backward pass is bound by memory.
+constexpr int64_t kShortKeys = 128;
+/// What a thread can have, rounded up.
+constexpr int kMostRegisters = 256;
+
 /// What the driver keeps of each CTA's shared memory.
 constexpr size_t kReservedShared = 1024;
 
@@ -49,8 +54,21 @@ bool has_many_scores(const AttentionProblem& problem);
 /// Whether to round float32 inputs to float16 first, and plan for those.
 bool should_round_to_half(const AttentionProblem& problem);
 
-/// The CTAs that an SM holds at once, if each thread may take all 255 registers.
-int count_residents(const Plan& plan, const runtime::Limits& limits, size_t static_bytes = 0);
+/// Whether a call has sequences and key heads enough to fill the GPU several times, however short they are.
+inline bool has_many_tiles(const AttentionProblem& problem, const runtime::Limits& limits) {
+  return problem.batch * problem.kv_heads > 2 * int64_t{limits.processors};
+}
+
+/// Whether a dense call has very many sequences that each fit one block of keys. It is bound by memory and its latency,
+/// and is fastest in small CTAs, many to an SM.
+inline bool has_many_short_rows(const AttentionProblem& problem, const runtime::Limits& limits) {
+  return has_many_tiles(problem, limits) && problem.seq_k <= kGroupRows && !problem.packed() && !problem.paging &&
+         !problem.chosen;
+}
+
+/// The CTAs that an SM holds at once, if each thread takes so many registers.
+int count_residents(const Plan& plan, const runtime::Limits& limits, size_t static_bytes = 0,
+                    int registers = kMostRegisters);
 /// Whether q, and k and v unless they are caches, can be copied 16 bytes at a time.
 bool inputs_are_aligned(const AttentionProblem& problem);
 /// Whether two neighbouring elements can be stored at once.

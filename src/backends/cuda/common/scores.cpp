@@ -24,8 +24,14 @@ void add_preset_defines(const variant::Presets& presets, runtime::Defines& defin
   defines.add("PRESETS", traits).add("PRESET_FUNCTION", presets.function->source);
 }
 
+bool has_same_rows(const AttentionProblem& problem) {
+  const Strided& mask = problem.mask;
+  return mask && mask.row_stride == 0 && mask.head_stride == 0 && mask.column_stride != 0 && !problem.chosen;
+}
+
 int mask_layout(const AttentionProblem& problem) {
   const Strided& mask = problem.mask;
+  if (mask && mask.column_stride == 0 && problem.seq_k > 0 && !problem.chosen) return abi::kMaskByRow;
   if (!mask || mask.column_stride != 1) return abi::kMaskStrided;
   const bool paired = rows_are_aligned(mask, problem.seq_k, 2 * size_of(mask.dtype)) && problem.seq_k % 2 == 0 &&
                       !problem.key_start && !problem.chosen;
@@ -40,7 +46,7 @@ runtime::Defines score_defines(const AttentionProblem& problem) {
       .add("OUTPUT", static_cast<int>(problem.out.dtype))
       .add("WINDOW", problem.window_left < kUnbounded)
       .add("MASK", problem.mask ? static_cast<int>(problem.mask.dtype) : constants::kAbsent)
-      .add("MASK_LAYOUT", mask_layout(problem))
+      .add("MASK_LAYOUT", mask_layout(problem) + (has_same_rows(problem) ? abi::kMaskSameRows : 0))
       .add("DROPOUT", static_cast<bool>(problem.dropout))
       .add("TRUE_SCORES", needs_true_scores(problem));
   if (problem.presets) add_preset_defines(problem.presets, defines);
@@ -53,9 +59,10 @@ float score_unit(const AttentionProblem& problem) { return needs_true_scores(pro
 
 int mask_registers(const AttentionProblem& problem, int scores) {
   if (!problem.mask) return 0;
+  if (mask_layout(problem) == abi::kMaskByRow) return 2;
   constexpr int kAddresses = 8;
   const bool shared = mask_layout(problem) == abi::kMaskPaired && problem.mask.dtype != DType::float32;
-  return kAddresses + (shared ? scores / 2 : scores);
+  return (kAddresses + (shared ? scores / 2 : scores)) / (has_same_rows(problem) ? 2 : 1);
 }
 
 }  // namespace foveal::cuda

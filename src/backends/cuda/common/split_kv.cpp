@@ -147,6 +147,13 @@ void StreamKLaunch::combine() const {
   launch_with_functions(call_, problem_, library_->kernel("combine_stream_k"), launch, params_);
 }
 
+void combine_splits(Call& call, const AttentionProblem& problem, runtime::Library& library,
+                    const abi::SplitKvParams& params, int64_t rows) {
+  const int64_t places = int64_t{call.limits().processors} * abi::kCombineResidents / 2;
+  launch_with_functions(call, problem, library.kernel("combine_splits"),
+                        combine_launch({count_tiles(params) * params.chunks}, rows, places), params);
+}
+
 void launch_split_kv(Call& call, const AttentionProblem& problem, const Plan& plan) {
   if (plan.stream_k_ctas > 0) {
     const StreamKLaunch launch(call, problem, plan);
@@ -166,10 +173,7 @@ void launch_split_kv(Call& call, const AttentionProblem& problem, const Plan& pl
   if (plan.combines_in_cluster) launch.cluster_rows = static_cast<int>(plan.splits);
   launch_with_functions(call, problem, library->kernel("attention"), launch, params);
   if (combines_after) {
-    const int64_t rows = std::min<int64_t>(plan.tile_rows, problem.seq_q * plan.pack);
-    launch_with_functions(
-        call, problem, library->kernel("combine_splits"),
-        combine_launch({work_tiles}, rows, int64_t{call.limits().processors} * abi::kCombineResidents / 2), params);
+    combine_splits(call, problem, *library, params, std::min<int64_t>(plan.tile_rows, problem.seq_q * plan.pack));
   }
   if (problem.chosen && queries_in_tile(problem, plan) > 1) {
     params.lists.repairs = params.splits = 1;  // See kernels/chosen/splits.cuh.

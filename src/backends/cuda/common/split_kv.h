@@ -20,7 +20,11 @@ void split_keys(const AttentionProblem& problem, const runtime::Limits& limits, 
 /// needed.
 void launch_split_kv(Call& call, const AttentionProblem& problem, const Plan& plan);
 
-/// The steps of that under stream-K, for a caller that has launches to put between them.
+/// Launches `combine_splits`, for tiles of up to `rows` rows.
+void combine_splits(Call& call, const AttentionProblem& problem, runtime::Library& library,
+                    const abi::SplitKvParams& params, int64_t rows);
+
+/// The steps of launch_split_kv under stream-K, for a caller that has launches to put between them.
 class StreamKLaunch {
  public:
   /// Launches what lists the tiles and builds the block mask. With shared prefixes, `own_slots` are the queries that

@@ -14,6 +14,10 @@ Parts::Parts(Call& call, const ClearProblem& result, int64_t count) : result_(re
                       columns);
 }
 
+void Parts::clear_first(Call& call) const {
+  clear(call, {result_.device, first_, result_.batch, result_.rows, result_.heads, result_.columns});
+}
+
 void Parts::sum(const Call& call) const {
   constexpr int64_t kVector = 8;
   const uint64_t vectors = result_.batch * result_.rows * result_.heads * ceil_div(result_.columns, kVector);
@@ -28,8 +32,10 @@ void Parts::sum(const Call& call) const {
   runtime::Defines defines;
   defines.add("OUTPUT", params.result.dtype);
   static const runtime::Source source = embedded_source("backends/cuda/common/kernels/backward/sum_parts.cu");
-  call.launch(call.compile(source, defines)->kernel("sum_parts"),
-              {{ceil_div<uint64_t>(vectors, abi::kSumThreads)}, {abi::kSumThreads}}, params);
+  call.launch(
+      call.compile(source, defines)->kernel("sum_parts"),
+      {.groups = {ceil_div<uint64_t>(vectors, abi::kSumThreads)}, .group_size = {abi::kSumThreads}, .overlaps = true},
+      params);
 }
 
 void clear(Call& call, const ClearProblem& array) {

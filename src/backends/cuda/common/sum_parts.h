@@ -14,6 +14,8 @@ class Parts {
   const Strided& first() const { return first_; }
   int64_t stride() const { return stride_; }
 
+  /// For CTAs that add to one part atomically.
+  void clear_first(Call& call) const;
   /// Adds them up into the result, always in the same order.
   void sum(const Call& call) const;
 

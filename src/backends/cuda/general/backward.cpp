@@ -23,6 +23,7 @@ struct Shape {
   int stages = 1;
   bool own_in_shared = true, adds_dq = false;
   bool paired = false;  ///< Then `warps` counts pairs. See kernels/backward_paired.cu.
+  bool all_keys = false;
 
   int rows() const { return 16 * warps * row_tiles; }
 };
@@ -30,6 +31,16 @@ struct Shape {
 // Two row tiles a warp halve the reads of shared memory, which otherwise bound the speed.
 constexpr std::array<Shape, 8> kPassShapes = {
     {{4, 2, 32}, {8, 1, 64}, {8, 1, 32}, {4, 1, 64}, {4, 1, 32}, {8, 1, 16}, {4, 1, 16}, {2, 1, 16}}};
+constexpr std::array<Shape, 10> kAllKeyShapes = {{{1, 1, 16},
+                                                  {2, 1, 32},
+                                                  {2, 2, 32},
+                                                  {4, 1, 32},
+                                                  {5, 1, 32},
+                                                  {3, 2, 32},
+                                                  {4, 2, 32},
+                                                  {8, 1, 32},
+                                                  {8, 1, 16},
+                                                  {8, 2, 32}}};
 constexpr std::array<std::array<int, 2>, 4> kPairedShapes = {{{2, 64}, {2, 32}, {1, 64}, {1, 32}}};  // row tiles, block
 constexpr std::array<Shape, 3> kMaskShapes = {{{4, 1, 64}, {4, 1, 32}, {4, 1, 16}}};
 
@@ -87,16 +98,33 @@ class Planner {
     return std::nullopt;
   }
 
+  /// With a tile that has all the keys, if there is one.
+  std::optional<Pass> choose_all_keys() const {
+    if (!allows_all_keys(problem_) || !can_store_pairs(problem_.grad_q, problem_.dim)) return std::nullopt;
+    // A small call gains little from a tile of its own size, and would have one more kernel to compile.
+    const int64_t keys = has_many_tiles(problem_, limits_) ? problem_.seq_k : std::max(problem_.seq_k, kShortKeys);
+    for (Shape shape : kAllKeyShapes) {
+      shape.stages = 2;
+      shape.adds_dq = shape.all_keys = true;
+      if (shape.rows() >= keys && fits_registers(shape) && shared_bytes(shape) <= limits_.group_memory)
+        return plan(shape);
+    }
+    return std::nullopt;
+  }
+
  private:
-  bool fits_registers(Shape shape) const {
+  int registers(Shape shape) const {
     // float32 holds two more sets of scores: partial sums at first, and then both parts of an operand.
     const int scores = shape.block / 2, sums = kernel_ == Kernel::mask_gradient ? scores : columns_ / 2;
     const int options = mask_registers(view_, scores) + (view_.presets.has_slope() ? scores : 0) +
                         (view_.presets.is_positional() ? 2 : 0) + (view_.dropout ? 4 : 0) +
                         (shape.block > 16 ? function_registers(view_, scores, side_ == Side::queries) : 0);
+    return shape.row_tiles * (sums + (size_ == 4 ? 4 : shape.paired ? 1 : 2) * scores + options);
+  }
+
+  bool fits_registers(Shape shape) const {
     // On sm_100 the rest of a pass over keys takes more registers, and the largest tiles would spill.
-    const int budget = limits_.architecture / 10 == 10 && side_ == Side::keys ? 172 : 192;
-    return shape.row_tiles * (sums + (size_ == 4 ? 4 : shape.paired ? 1 : 2) * scores + options) <= budget;
+    return registers(shape) <= (limits_.architecture / 10 == 10 && side_ == Side::keys ? 172 : 192);
   }
 
   size_t shared_bytes(Shape shape) const {
@@ -106,7 +134,8 @@ class Planner {
     // A paired pass has one stage of dO, and P in float32.
     if (shape.paired) return operands - shape.block * pitch(width_v_) + sizeof(float) * shape.rows() * shape.block;
     if (kernel_ == Kernel::mask_gradient) return std::max(operands, sizeof(float) * shape.rows() * (shape.block + 1));
-    return operands + (shape.adds_dq ? shape.rows() * pitch(shape.block) : 0);
+    const size_t statistics = shape.block * (pitch(dim_v_) + sizeof(float) * abi::kRowTileFloats / abi::kMmaRows);
+    return operands + (shape.adds_dq ? shape.rows() * pitch(shape.block) : 0) + (shape.all_keys ? statistics : 0);
   }
 
   Pass plan(Shape shape) const {
@@ -117,8 +146,11 @@ class Planner {
                .chunks = chunks_},
               side_,
               shape.adds_dq,
+              shape.all_keys,
               shape.paired};
-    pass.resident = count_residents(pass, limits_);
+    constexpr int kOtherRegisters = 64;
+    pass.resident =
+        count_residents(pass, limits_, 0, shape.all_keys ? registers(shape) + kOtherRegisters : kMostRegisters);
     pass.defines = pass_defines(view_, pass);
     pass.defines.add("DIM", dim_)
         .add("DIM_V", dim_v_)
@@ -128,8 +160,11 @@ class Planner {
         .add("WARPS", shape.warps)
         .add("ROW_TILES", shape.row_tiles)
         .add("STAGES", shape.stages)
+        .add("RESIDENTS", shape.all_keys ? pass.resident : 1)
+        .add("ALL_KEYS", shape.all_keys)
         .add("OWN_IN_SHARED", shape.own_in_shared)
-        .add("ALIGNED", inputs_are_aligned(problem_) && rows_are_aligned(problem_.grad_out, problem_.dim_v, 16));
+        .add("ALIGNED", inputs_are_aligned(problem_) && rows_are_aligned(problem_.grad_out, problem_.dim_v, 16) &&
+                            (!shape.all_keys || rows_are_aligned(problem_.out, problem_.dim_v, 16)));
     return pass;
   }
 
@@ -170,9 +205,11 @@ Pass plan_pass(const BackwardProblem& problem, const runtime::Limits& limits, Si
   const bool may_add_dq = side == Side::keys && allows_one_pass(problem);
   static const runtime::Source paired_source = embedded_source("backends/cuda/general/kernels/backward_paired.cu");
   const Planner planner(problem, limits, side, Kernel::backward_pass);
-  const std::optional<Pass> paired = may_add_dq ? planner.choose_paired() : std::nullopt;
-  Pass pass = paired ? *paired : planner.choose(kPassShapes, 2, may_add_dq);
-  pass.source = paired ? &paired_source : &source;
+  // With all the keys in a tile, dQ is summed in a fixed order, so that serves a deterministic call too.
+  std::optional<Pass> best = side == Side::keys ? planner.choose_all_keys() : std::nullopt;
+  if (!best && may_add_dq) best = planner.choose_paired();
+  Pass pass = best ? *best : planner.choose(kPassShapes, 2, may_add_dq);
+  pass.source = pass.paired ? &paired_source : &source;
   place_results(problem, limits, pass, can_store_pairs);
   return pass;
 }
@@ -180,6 +217,7 @@ Pass plan_pass(const BackwardProblem& problem, const runtime::Limits& limits, Si
 void launch_pass(Call& call, const BackwardProblem& problem, const Pass& pass, const abi::PassParams& params) {
   const uint64_t work_tiles = count_tiles(params.view) * pass.chunks;
   runtime::Launch launch = launch_of(pass, {work_tiles, params.splits});
+  launch.overlaps = may_overlap(pass);
   if (pass.paired) launch.group_size = {launch.group_size.x / 2, 2};
   launch_with_functions(call, problem, call.compile(*pass.source, pass.defines)->kernel("backward_pass"), launch,
                         params);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <stdexcept>
 
 #include "backends/cuda/common/block_mask.h"
@@ -58,7 +59,8 @@ class Planner {
         dim_(round_up(static_cast<int>(problem.dim), slice_of(problem))),
         chunks_(ceil_div(static_cast<int>(problem.dim_v), kMaxChunkColumns)),
         columns_(round_up(ceil_div(static_cast<int>(problem.dim_v), chunks_), slice_of(problem))),
-        pack_(heads_in_tile(problem)) {}
+        pack_(heads_in_tile(problem)),
+        short_rows_(has_many_short_rows(problem, limits) && typical_rows(problem, pack_) <= 2 * kGroupRows) {}
 
   bool fits(Shape shape) const {
     // Queries that choose unrelated keys each multiply all the others' too, so more rows would cost more than they
@@ -85,6 +87,9 @@ class Planner {
                                                     {1, 1, 32},
                                                     {1, 1, 16}}};
     const int64_t rows = typical_rows(problem_, pack_);
+    if (const Shape shape = {power_of_two(rows, 4), 1, 16 * power_of_two(problem_.seq_k, 4)};
+        short_rows_ && fits(shape))
+      return shape;
     // One warp does all the arithmetic of so few rows, and short blocks let an SM hold more such warps.
     constexpr size_t kWantedResidents = 5;
     for (const int block : {64, 32, 16}) {
@@ -111,7 +116,7 @@ class Planner {
               .pack = pack_,
               .chunks = chunks_,
               .chunk_columns = columns_};
-    plan.resident = count_residents(plan, limits_, static_bytes(shape));
+    plan.resident = count_residents(plan, limits_, static_bytes(shape), most_registers(shape));
     split_keys(problem_, limits_, plan);
     if (problem_.chosen) {
       use_key_lists(problem_, plan);
@@ -124,10 +129,11 @@ class Planner {
     plan.defines.add("DIM", dim_)
         .add("DIM_V", columns_)
         .add("WARPS", shape.warps)
+        .add("RESIDENTS", short_rows_ ? std::max(plan.resident, 1) : 1)
         .add("ROW_TILES", shape.row_tiles)
         .add("BLOCK_M", shape.rows())
         .add("BLOCK_N", shape.block)
-        .add("Q_IN_REGS", size_ == 2 && shape.row_tiles == 1 && registers(shape) + q_registers <= 160)
+        .add("Q_IN_REGS", size_ == 2 && shape.row_tiles == 1 && registers(shape) + q_registers <= 160 && !short_rows_)
         .add("ALIGNED", inputs_are_aligned(problem_))
         .add("SHARED_BYTES", static_cast<int>(plan.shared_bytes));
     return plan;
@@ -137,6 +143,17 @@ class Planner {
   /// Of a thread's 255 registers, those that may hold scores, outputs and queries. A second row tile needs more for the
   /// rest.
   static int budget(Shape shape) { return shape.row_tiles == 1 ? 192 : 160; }
+
+  /// The fewest runs of 16 that hold `count`, as a power of two up to `most`.
+  static int power_of_two(int64_t count, int64_t most) {
+    return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(ceil_div<int64_t>(count, 16), 1, most)));
+  }
+
+  /// Left alone, the compiler takes registers that short rows need for more CTAs.
+  int most_registers(Shape shape) const {
+    const int needed = registers(shape);
+    return !short_rows_ || needed > 120 ? kMostRegisters : needed > 88 ? 168 : needed > 64 ? 128 : 96;
+  }
 
   int registers(Shape shape) const {
     // float32 holds two more sets of scores: partial sums at first, and then both parts of the weights.
@@ -161,6 +178,7 @@ class Planner {
   const runtime::Limits& limits_;
   int size_, dim_, chunks_, columns_;
   int64_t pack_;
+  bool short_rows_;
 };
 
 }  // namespace

@@ -81,8 +81,7 @@ Reason why_slower(const Request& request) {
   if (is_wide(problem)) return std::nullopt;
   if (columns < 256) return request.refuse("is slower at dim ", problem.dim, " and dim_v ", problem.dim_v);
   if (is_prefill(problem, request.limits)) return std::nullopt;
-  const bool many_tiles = problem.batch * problem.kv_heads > 2 * int64_t{request.limits.processors};
-  if (many_tiles && typical_keys(problem) < kFewKeys && !problem.deterministic) {
+  if (has_many_tiles(problem, request.limits) && typical_keys(problem) < kFewKeys && !problem.deterministic) {
     return request.refuse("is slower for many tiles of narrow heads with ", typical_keys(problem), " keys");
   }
   return std::nullopt;

@@ -107,6 +107,31 @@ bool sums_cost_more(const BackwardProblem& problem) {
          count_batch_heads(problem, 1) * problem.seq_q > kCachedSums / problem.dim;
 }
 
+/// Under a causal mask, the CTAs that run together are each at a different query, so L2 must hold all that they stream:
+/// q, dO and the sums of dQ. That fits with one query head to a work tile, and not always with a whole group.
+bool group_outgrows_l2(const BackwardProblem& problem, const runtime::Limits& limits, const Pass& pass) {
+  constexpr int64_t kLeastRows = 1280;  // that repay adding a tile's dK and dV
+  constexpr int64_t kCachedBytes = 60'000'000;
+  const int64_t rows =
+      std::min(typical_keys(problem), problem.seq_q / (problem.packed() ? std::max<int64_t>(problem.batch, 1) : 1));
+  const bool triangle = problem.window_right < kUnbounded && problem.window_left >= problem.seq_k;
+  const int64_t work_tiles = count_batch_heads(problem, 1) * tiles_per_head(view_from(Side::keys, problem), pass);
+  const int64_t bytes = int64_t{limits.processors} * pass.tile_rows * (6 * problem.dim + 2 * problem.dim_v) *
+                        (problem.heads / problem.kv_heads);
+  return triangle && !has_mask_function(problem) && rows >= kLeastRows &&
+         work_tiles >= 2 * int64_t{limits.processors} && bytes > kCachedBytes;
+}
+
+/// A tile of two groups takes about 0.78 as long as one of three. That is better where three leave many rows idle, or
+/// where a small call waits for one short tile.
+bool prefers_two_groups(const BackwardProblem& problem, const AttentionProblem& view, const runtime::Limits& limits) {
+  constexpr int64_t kShortTile = 1024;
+  if (problem.packed()) return false;
+  const int64_t of_two = tiles_per_head(view, 1, 2 * kGroupRows), of_three = tiles_per_head(view, 1, 3 * kGroupRows);
+  const bool small = count_batch_heads(view, 1) * of_two <= limits.processors && view.seq_k <= kShortTile;
+  return small || 78 * of_two < 100 * of_three;
+}
+
 /// Launches kernels/backward_masks.cu, if that repays.
 abi::StoredMasks store_masks(Call& call, const BackwardProblem& problem, const Pass& pass,
                              abi::HopperPassParams params) {
@@ -124,11 +149,14 @@ Pass plan_pass(const BackwardProblem& problem, const runtime::Limits& limits, Si
   const bool may_add_dq = side == Side::keys && allows_one_pass(problem) && !sums_cost_more(problem);
   const AttentionProblem view = view_from(side, problem);
   const Planner planner(view, side);
+  const int most_groups = prefers_two_groups(problem, view, limits) ? 2 : 3;
   for (const Shape& shape : side == Side::keys ? std::span<const Shape>(kKeyShapes) : kQueryShapes) {
-    if (!planner.fits_registers(shape)) continue;
+    if (!planner.fits_registers(shape) || shape.groups > most_groups) continue;
     const bool adds_dq = may_add_dq && planner.can_add_dq(shape);
     if (const auto buffers = planner.fit_buffers(shape, adds_dq, limits.group_memory)) {
       Pass pass = planner.plan(shape, adds_dq, *buffers);
+      pass.heads_apart = adds_dq && group_outgrows_l2(problem, limits, pass);
+      pass.defines.add("HEADS_APART", pass.heads_apart);
       place_results(problem, limits, pass, can_map_for_stores);
       return pass;
     }
@@ -140,7 +168,8 @@ Pass plan_pass(const BackwardProblem& problem, const runtime::Limits& limits, Si
 void launch_pass(Call& call, const BackwardProblem& problem, const Pass& pass, const abi::PassParams& common) {
   const auto library = call.compile(*pass.source, pass.defines);
   abi::HopperPassParams params = {common};
-  const runtime::Launch launch = persistent_launch(call, pass, params.view, params.counter);
+  runtime::Launch launch = persistent_launch(call, pass, params.view, params.counter);
+  launch.overlaps = may_overlap(pass);
   params.stored = store_masks(call, problem, pass, params);
 
   const bool by_keys = pass.side == Side::keys;

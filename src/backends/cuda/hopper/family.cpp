@@ -43,7 +43,15 @@ Reason why_not(const Request& request) {
   return request.refuse("needs contiguous rows that start on 16 bytes and run forwards, unlike ", unmappable);
 }
 
-/// The forward neither splits keys among SMs nor packs the query heads of a group, so it leaves some calls to others.
+/// Whether split-KV in another family is faster. Those pack the query heads of a group, and have tiles of fewer rows.
+bool has_too_few_rows(const AttentionProblem& problem, const runtime::Limits& limits) {
+  constexpr int64_t kNarrow = 192, kWide = 256;
+  const int64_t columns = problem.dim + problem.dim_v;
+  if (!is_decoding(problem)) return false;
+  return problem.heads > problem.kv_heads || problem.seq_q <= kGroupRows / 2 || columns > kWide ||
+         !hopper::may_split(problem) || (has_many_short_rows(problem, limits) && columns <= kNarrow);
+}
+
 Reason why_not_forward(const Request& request) {
   constexpr int64_t kLongRow = 8192;
   const AttentionProblem& problem = request.problem;
@@ -51,15 +59,22 @@ Reason why_not_forward(const Request& request) {
     return request.refuse("leaves a paged batch's sequences of up to ", kFewQueries, " queries to split-KV");
   }
   if (Reason reason = why_not(request); reason || request.forced) return reason;
-  if (!problem.paging && is_decoding(problem)) {
+  if (!problem.paging && has_too_few_rows(problem, request.limits)) {
     return request.refuse("is slower than split-KV for few queries, and there are ", problem.seq_q);
   }
   const int64_t tiles = count_batch_heads(problem, 1) * tiles_per_head(problem, 1, 2 * kFewQueries);
-  const bool may_split = !(problem.paging && problem.deterministic);
-  if (may_split && 4 * tiles <= request.limits.processors && typical_keys(problem) >= kLongRow) {
+  const bool only_others_split = !hopper::may_split(problem) && !(problem.paging && problem.deterministic);
+  if (only_others_split && 4 * tiles <= request.limits.processors && typical_keys(problem) >= kLongRow) {
     return request.refuse("is slower than split-KV for ", tiles, " tiles of ", typical_keys(problem), " keys");
   }
   return std::nullopt;
+}
+
+Reason why_not_backward(const Request& request) {
+  const AttentionProblem& problem = request.problem;
+  if (Reason reason = why_not(request); reason || request.forced) return reason;
+  if (problem.seq_k > kShortKeys || !allows_all_keys(problem)) return std::nullopt;
+  return request.refuse("is slower than one fused launch for ", problem.seq_k, " keys");
 }
 
 }  // namespace
@@ -68,6 +83,6 @@ extern const Family kHopperFamily = {.name = "hopper",
                                      .forced_by = "hopper",
                                      .forward = {why_not_forward, hopper::plan_forward, hopper::launch_forward},
                                      .eight_bit = {hopper::why_not_8bit, hopper::plan_8bit, hopper::launch_8bit},
-                                     .backward = {why_not, hopper::plan_pass, hopper::launch_pass}};
+                                     .backward = {why_not_backward, hopper::plan_pass, hopper::launch_pass}};
 
 }  // namespace foveal::cuda

@@ -19,6 +19,18 @@ inline bool copies_rows(const AttentionProblem& problem) {
 abi::Schedule make_schedule(Call& call, const AttentionProblem& problem, const Plan& plan, abi::HopperParams params,
                             uint64_t ctas);
 
+/// Whether the forward may divide a tile's keys among CTAs. The host must know the lengths, and no block mask may.
+bool may_split(const AttentionProblem& problem);
+
+/// How the forward divides a call.
+struct Division {
+  int groups, block;
+  int64_t splits = 1;
+};
+
+/// Roughly, in microseconds on an H100. It serves to compare divisions of one dense call.
+double estimate_forward(const AttentionProblem& problem, const runtime::Limits& limits, Division division);
+
 Plan plan_forward(const Request& request);
 void launch_forward(Call& call, const AttentionProblem& problem, const Plan& plan);
 

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/common/kernels/mean.cuh"
 #include "backends/cuda/common/kernels/online_softmax.cuh"
+#include "backends/cuda/common/kernels/quad_store.cuh"
 
 FV_INLINE constexpr float power_of_two(int n) {
   return n == 0 ? 1 : n > 0 ? 2 * power_of_two(n - 1) : power_of_two(n + 1) / 2;
@@ -39,6 +40,29 @@ FV_INLINE void store_statistics(const AttentionParams& p, int batch, int row, in
     saved[0] = end.row_max;
     saved[p.saved.column_stride] = end.log_sum;
   }
+}
+
+// Stores this thread's part of row r as a partial result of split-KV; see split_kv/work_tile.cuh.
+template <int M>
+FV_INLINE void store_partial_row(float* to, const float (&o)[M], int r, float row_max, float sum) {
+#pragma unroll
+  for (int i = 2 * r; i < M; i += 4) *reinterpret_cast<float2*>(to + first_column() + column_of(i)) = {o[i], o[i + 1]};
+  if (threadIdx.x % 4 == 0) *reinterpret_cast<float2*>(to + 2 * M) = {row_max, sum};
+}
+
+// For a whole warp, in which only `present` rows count. It stores nothing and returns false where store_row is needed.
+template <int M>
+FV_INLINE bool try_to_store_vectors(const AttentionParams& p, bool present, int batch, int row, int head, int column,
+                                    const float (&o)[M], int r, float factor) {
+  if (size_of(OUTPUT) != 2 || M % 8 != 0 || !takes_vectors(p.out, p.dim_v)) return false;
+  OverflowCheck<OUTPUT> check;
+  const auto pair = [&](int i) { return pack<OUTPUT>(o[i] * factor, o[i + 1] * factor); };
+#pragma unroll
+  for (int i = 2 * r; i < M; i += 8) check.add(pair(i), pair(i + 4));
+  if (any_lane(present && check.failed())) return false;
+  char* to = address_of<OUTPUT>(p.out, batch, row, head) + 2 * column;
+  store_row_in_vectors<OUTPUT>(to, o, r, factor, present ? p.dim_v - column : 0);
+  return true;
 }
 
 // Stores this thread's part of row r of the accumulator, whose column 0 is the output's `column`.

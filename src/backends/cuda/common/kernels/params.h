@@ -26,9 +26,10 @@ using namespace constants;
 using variant::kMaxDifferentiatedReads, variant::kMaxPresetNumbers;
 #endif
 
-// The MASK_LAYOUT macro: a mask's columns have any stride, are contiguous, or are contiguous and can be loaded two at a
-// time.
-constexpr int kMaskStrided = 0, kMaskContiguous = 1, kMaskPaired = 2;
+// The MASK_LAYOUT macro: a mask's columns have any stride, are contiguous, are contiguous and can be loaded two at a
+// time, or are all one element. A padding mask is the last to a pass over keys; to others its rows are all the same,
+// which adds kMaskSameRows.
+constexpr int kMaskStrided = 0, kMaskContiguous = 1, kMaskPaired = 2, kMaskByRow = 3, kMaskSameRows = 4;
 
 // The bits of the FUNCTIONS macro. The last says that the score function's derivative differs within a block.
 constexpr int kScoreFunction = 1, kMaskFunction = 2, kVaryingDerivative = 4;

@@ -36,6 +36,7 @@ struct ScoreRow {
   int position;  // the column on the row's diagonal
   float per_head;
   const char* mask;  // at column 0
+  u32 mask_bits;     // with kMaskByRow
 
   template <bool TRANSPOSED>
   FV_INLINE ScoreIndex index_of(int column) const {
@@ -49,6 +50,7 @@ struct ScoreRow {
     if (MASK != kAbsent) {
       row.mask = address_of<MASK>(p.mask, batch, min(index, p.seq_q - 1), head) +
                  origin * p.mask.column_stride * size_of(MASK);
+      if (MASK_LAYOUT == kMaskByRow) row.mask_bits = load_bits<MASK>(row.mask);
     }
     return row;
   }
@@ -67,18 +69,26 @@ FV_INLINE ScoreIndex index_in_block(const ScoreRow (&rows)[2], const Block& colu
 // A thread's part of the mask or bias for one block. It is fetched ahead of Q K^T, which hides the latency.
 template <int N, bool PRESENT = MASK != kAbsent>
 struct MaskFragment {
-  static constexpr int SIZE = size_of(MASK);
-  static constexpr bool IN_PAIRS = MASK_LAYOUT == kMaskPaired;
+  static constexpr int SIZE = size_of(MASK), LAYOUT = MASK_LAYOUT & ~kMaskSameRows;
+  static constexpr bool IN_PAIRS = LAYOUT == kMaskPaired, SAME_ROWS = MASK_LAYOUT & kMaskSameRows;
   static constexpr int PER_WORD = IN_PAIRS && SIZE < 4 ? 2 : 1;
   u32 words[N / PER_WORD];
 
+  // The word that has the mask of score i. Where several scores have the same, the other words take no registers.
+  FV_INLINE static constexpr int word_of(int i) {
+    return LAYOUT == kMaskByRow ? row_of(i) : (SAME_ROWS ? i - 2 * row_of(i) : i) / PER_WORD;
+  }
+
   // The block starts at `key`, and the tile has `keys`.
   FV_INLINE void fetch(const AttentionParams& p, const ScoreRow (&rows)[2], int key, int keys) {
-    const i64 step = MASK_LAYOUT == kMaskStrided ? p.mask.column_stride * SIZE : SIZE;
+#pragma unroll
+    for (int r = 0; LAYOUT == kMaskByRow && r < 2; ++r) words[r] = rows[r].mask_bits;
+    const i64 step = LAYOUT == kMaskStrided ? p.mask.column_stride * SIZE : SIZE;
     const int first = key + first_column(), count = keys - first;
     const char* const start[2] = {rows[0].mask + first * step, rows[1].mask + first * step};
 #pragma unroll
-    for (int i = 0; i < N; i += IN_PAIRS ? 2 : 1) {
+    for (int i = 0; LAYOUT != kMaskByRow && i < N; i += IN_PAIRS ? 2 : 1) {
+      if (SAME_ROWS && row_of(i) == 1) continue;
       const char* at = start[row_of(i)] + column_of(i) * step;
       const bool inside = column_of(i) < count;
       if constexpr (IN_PAIRS && SIZE == 4) {
@@ -96,7 +106,7 @@ struct MaskFragment {
   FV_INLINE void apply(float (&s)[N]) const {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const u32 word = words[i / PER_WORD], shift = i % PER_WORD * 8 * SIZE;
+      const u32 word = words[word_of(i)], shift = i % PER_WORD * 8 * SIZE;
       if constexpr (MASK == kBoolean) {
         if (!(word & 0xffu << shift)) s[i] = -infinity();
       } else {

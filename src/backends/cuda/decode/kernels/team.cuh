@@ -1,6 +1,7 @@
 // A warp's place in its team, and what it leaves for the team's epilogue.
 #pragma once
 
+#include "backends/cuda/common/kernels/lazy_softmax.cuh"
 #include "backends/cuda/common/kernels/split_kv/combine.cuh"
 
 // A warp's partial result for each row.

@@ -8,6 +8,7 @@
 //   ELEMENT, OUTPUT  dtypes
 //   DIM, DIM_V       the head size and a work tile's value columns, rounded up to whole slices of 32 bytes
 //   WARPS, ROW_TILES each warp has ROW_TILES MMA row tiles
+//   RESIDENTS        the CTAs that must fit the registers of an SM
 //   Q_IN_REGS        hold Q in registers
 //   ALIGNED          every row of q, and unless PAGED of k and v, is contiguous and starts on 16 bytes
 //   SHARED_BYTES     the shared memory that the launch will ask for
@@ -30,6 +31,8 @@
 #else
 #include "backends/cuda/general/kernels/key_rows.cuh"
 #endif
+
+constexpr bool DENSE_KEYS = !PAGED && !CHOSEN;
 
 using Output = Accumulator<DIM_V>[ROW_TILES];
 
@@ -177,12 +180,13 @@ struct Warp {
     if (BLOCK_MASK && key < lowest) return;
     copy_queries();
     source.copy_keys<false>(p, work, memory + K_AT, key);
+    if (DENSE_KEYS) source.copy_values<false>(p, work, memory + V_AT, key);  // A short row waits for memory once.
     const int last_position = position(min(first_row + 16 * ROW_TILES, t.rows - t.row) - 1);
     const int reach = CHOSEN ? end * BLOCK_N : last_position + p.window_right + 1;
     const int visible_end = uniform(t.row + first_row < t.rows ? reach : 0);
     const FullKeys full = FullKeys::of(p, uniform(position(first_row)), uniform(last_position), t.keys);
     source.await_keys(memory + K_AT);
-    source.copy_values<false>(p, work, memory + V_AT, key);
+    if (!DENSE_KEYS) source.copy_values<false>(p, work, memory + V_AT, key);
     q.start(memory + first_row * PITCH<DIM>);
 
     Carry<DIM_V / 2> carry[ROW_TILES];
@@ -223,24 +227,22 @@ struct Warp {
 #endif
       const float row_max = softmax[m].row_max[r], sum = quad_sum(softmax[m].row_sum[r]);
       const WorkTile::Place place = work.place(p, own_row(m, r));
-      if (!place.present) continue;
       if (PREFIXES == kSharedKeys || partials.count > 1) {
-        float* to = partials.at(p, own_row(m, r), split);
-#pragma unroll
-        for (int j = 2 * r; j < DIM_V / 2; j += 4) {
-          *reinterpret_cast<float2*>(to + first_column() + column_of(j)) = {o[m][j], o[m][j + 1]};
-        }
-        if (leads) *reinterpret_cast<float2*>(to + DIM_V) = {row_max, sum};
+        if (place.present) store_partial_row(partials.at(p, own_row(m, r), split), o[m], r, row_max, sum);
       } else {
         const RowEnd end = finish_row<WEIGHT_BIAS>(p, place.head, row_max, sum, t.bad);
-        store_row(p, t.batch, t.first_q + place.query, place.head, work.column, o[m], r, end.factor);
-        if (leads && work.column == 0) store_statistics(p, t.batch, t.first_q + place.query, place.head, end);
+        const int row = t.first_q + place.query;
+        const bool stored = DENSE_KEYS && try_to_store_vectors(p, place.present, t.batch, row, place.head, work.column,
+                                                               o[m], r, end.factor);
+        if (!place.present) continue;
+        if (!stored) store_row(p, t.batch, row, place.head, work.column, o[m], r, end.factor);
+        if (leads && work.column == 0) store_statistics(p, t.batch, row, place.head, end);
       }
     }
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_constant__ SplitKvParams p) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENTS) attention(const __grid_constant__ SplitKvParams p) {
   extern __shared__ __align__(128) char memory[];
   admit_combine();
   // A split's first copies go to Q and K, which no warp reads after the last barrier of the split before.

@@ -6,19 +6,23 @@
 // wide for that are done in chunks of columns, each by a CTA of its own.
 //
 // With ADDS_DQ the pass over keys is the only one: dS goes through shared memory to a fifth product, whose result is
-// added to the sums of dQ.
+// added to the sums of dQ. With ALL_KEYS too, that result is the whole of dQ and is stored, and the kernel needs no
+// launch before or after it. Short sequences are bound by memory, and this halves their traffic.
 //
 // Macros, beside those of scores.cuh, dropout.cuh and operands.cuh:
 //   ELEMENT       the dtype
 //   CHUNKS        which divide WIDTH and WIDTH_V
 //   ADDS_DQ       only in 16-bit, in one chunk, with the own rows in shared memory
+//   RESIDENTS     the CTAs that must fit the registers of an SM
 //   SHARED_BYTES  the shared memory that the launch will ask for
 #include "backends/cuda/common/kernels/backward/query_sums.cuh"
+#include "backends/cuda/general/kernels/fresh_statistics.cuh"
 #include "backends/cuda/general/kernels/pass.cuh"
 
 constexpr int CHUNK = WIDTH / CHUNKS, CHUNK_V = BY_KEYS ? WIDTH_V / CHUNKS : 16;
 constexpr int DS_PITCH = PITCH<BLOCK_N>;
-static_assert(OPERAND_BYTES + (ADDS_DQ ? OWN_ROWS * DS_PITCH : 0) == SHARED_BYTES, "the plan");
+constexpr int FRESH_AT = OPERAND_BYTES + (ADDS_DQ ? OWN_ROWS * DS_PITCH : 0);
+static_assert(FRESH_AT + (ALL_KEYS ? FreshStatistics::BYTES : 0) == SHARED_BYTES && (ADDS_DQ || !ALL_KEYS), "the plan");
 
 FV_INLINE void pack_pairs(Pairs& pairs, const Scores& x) {
 #pragma unroll
@@ -36,6 +40,7 @@ struct Warp {
 
   Operands<0> qk = {p, memory};
   Operands<1> dov = {p, memory + Operands<0>::BYTES};
+  FreshStatistics fresh = {p, memory + FRESH_AT};
   Recompute recompute[ROW_TILES];
   OwnStatistics own_statistics[ROW_TILES];
   Accumulator<CHUNK> sums[ROW_TILES] = {};  // dK in the pass over keys, and otherwise dQ
@@ -44,16 +49,19 @@ struct Warp {
   FV_INLINE u32 row_tile_of(int head) const { return head * p.row_tiles.per_head + work.row_tile; }
 
   FV_INLINE auto statistics(int row_tile, int head, int block) const {
-    if constexpr (BY_KEYS) {
+    if constexpr (ALL_KEYS) {
+      return fresh.get();
+    } else if constexpr (BY_KEYS) {
       return streamed_statistics(p, work, head, block);
     } else {
       return own_statistics[row_tile];
     }
   }
 
-  FV_INLINE void copy_streamed(const Run& run, int block, int stage) const {
+  FV_INLINE void copy_streamed(const Run& run, int block, int stage) {
     qk.copy_streamed(work, run.streamed_head, block, stage);
     dov.copy_streamed(work, run.streamed_head, block, stage);
+    if constexpr (ALL_KEYS) fresh.fetch(work, run.head, block);
   }
 
   // Adds one block to the results, and leaves its dS in `ds`.
@@ -100,10 +108,10 @@ struct Warp {
   }
 
   // dQ += dS K. Each warp takes a row tile of the block's queries and a part of the columns.
-  FV_INLINE void add_dq(const Pairs& ds, int head, int block) const {
-    constexpr int QUERY_ROW_TILES = BLOCK_N / 16, PARTS = ceil_div(WARPS, QUERY_ROW_TILES),
+  FV_INLINE void add_dq(const Pairs& ds, int head, int block, bool touches) const {
+    constexpr int QUERY_ROW_TILES = BLOCK_N / 16, PARTS = WARPS < QUERY_ROW_TILES ? 1 : WARPS / QUERY_ROW_TILES,
                   EACH = ceil_div(DIM, 16 * PARTS);
-    static_assert(!ADDS_DQ || WARPS % QUERY_ROW_TILES == 0, "the plan");
+    static_assert(!ADDS_DQ || WARPS >= QUERY_ROW_TILES, "the plan");
     const int lane = threadIdx.x % 32, row_tile = warp % QUERY_ROW_TILES, part = warp / QUERY_ROW_TILES * EACH;
     const u32 tile = memory + OPERAND_BYTES, to = tile + (first_row + lane / 4) * DS_PITCH + lane % 4 * 4;
 #pragma unroll
@@ -111,7 +119,8 @@ struct Warp {
       const int m = i / (SCORES / 2), j = i % (SCORES / 2);
       store_word(to + (16 * m + j % 2 * 8) * DS_PITCH + j / 2 * 16, ds[m][j / 4][j % 4]);
     }
-    __syncthreads();
+    // A dS of 0 would not keep a NaN in a key from queries that are only here to have their dQ stored.
+    const bool seen = ALL_KEYS ? __syncthreads_or(touches) : (__syncthreads(), true);
     const int query = block + row_tile * kMmaRows;
     if (query >= work.streamed || part >= DIM / 16) return;
 
@@ -119,7 +128,7 @@ struct Warp {
     const u32 left = tile + (lane % 8 + lane / 16 * 8) * DS_PITCH + row_tile * 32 + lane / 8 % 2 * 16;
     const u32 right = qk.own + lane % 16 * PITCH<DIM> + lane / 16 * 16;
 #pragma unroll
-    for (int k = 0; k < OWN_ROWS / 16; ++k) {
+    for (int k = 0; seen && k < OWN_ROWS / 16; ++k) {
       u32 a[4];
       load_transposed(a, left + k * 16 * DS_PITCH);
 #pragma unroll
@@ -130,6 +139,11 @@ struct Warp {
         mma(dq[n], a, b);
         mma(dq[n] + 4, a, b + 2);
       }
+    }
+    if constexpr (ALL_KEYS) {
+      char* start = address_of<ELEMENT>(p.grad_q, work.batch, work.streamed_row + query, head) + 32 * part;
+      return store_sums<ELEMENT>(p.grad_q, p.view.dim, start, work.streamed - query, p.view.dim - 16 * part,
+                                 reinterpret_cast<const float(&)[8 * EACH]>(dq), result_factor(p.view, work, 0));
     }
     float* patches = patch_at(p.row_tiles, row_tile_of(head) + u32(query) / kMmaRows, DIM, 2 * part);
 #pragma unroll
@@ -165,12 +179,13 @@ struct Warp {
           copy_streamed(run, block, 0);
         }
         await_copies();
+        if constexpr (ALL_KEYS) fresh.compute(dov.streamed(stage));
         const int next = run.blocks.after(block);
         if (STAGES == 2 && next < run.end) copy_streamed(run, next, stage ^ 1);
         Pairs ds = {};
         if (reach.touches(block))
           backward_block(ds, run.head, block, stage, run.blocks.is_partial(block), reach.covers(block));
-        if constexpr (ADDS_DQ) add_dq(ds, run.head, block);
+        if constexpr (ADDS_DQ) add_dq(ds, run.head, block, reach.touches(block));
       }
 
       if (walk.goes_on() && !walk.pauses()) continue;
@@ -185,8 +200,10 @@ struct Warp {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) backward_pass(const __grid_constant__ PassParams p) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENTS) backward_pass(const __grid_constant__ PassParams p) {
   extern __shared__ __align__(128) char memory[];
+  admit_next_kernel();
+  await_earlier_kernel();
   const u32 per_head = tiles_per_head(p.view), index = blockIdx.x / CHUNKS;
   if (index >= per_head * p.view.batch_heads) return;
   Warp warp = {p, work_tile_at(p, index, per_head, blockIdx.y), shared_address(memory), uniform(threadIdx.x / 32),

@@ -205,6 +205,8 @@ struct Warp {
 
 extern "C" __global__ void __launch_bounds__(2 * THREADS, 1) backward_pass(const __grid_constant__ PassParams p) {
   extern __shared__ __align__(128) char memory[];
+  admit_next_kernel();
+  await_earlier_kernel();
   const u32 per_head = tiles_per_head(p.view);
   if (blockIdx.x >= per_head * p.view.batch_heads) return;
   const WorkTile work = work_tile_at(p, blockIdx.x, per_head, blockIdx.y);

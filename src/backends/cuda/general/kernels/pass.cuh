@@ -13,7 +13,7 @@ FV_INLINE auto streamed_statistics(const PassParams& p, const WorkTile& work, in
     const int query = block + k * kMmaRows;
     const u32 row_tile = head * p.row_tiles.per_head + work.row_tile + u32(query) / kMmaRows;
     const float* at = statistics_at(p.row_tiles, query < work.streamed ? row_tile : p.row_tiles.idle);
-    return __ldg(reinterpret_cast<const int4*>(reinterpret_cast<const char*>(at) + byte));
+    return __ldca(reinterpret_cast<const int4*>(reinterpret_cast<const char*>(at) + byte));
   });
 }
 

@@ -24,6 +24,7 @@
 #define GROUPS 2
 #define WARPS (STORED != ELEMENT ? 16 : 12)
 
+#include "backends/cuda/common/kernels/lazy_softmax.cuh"
 #include "backends/cuda/common/kernels/split_kv/combine.cuh"
 #include "backends/cuda/grouped/kernels/consumers.cuh"
 #include "backends/cuda/grouped/kernels/loaders.cuh"

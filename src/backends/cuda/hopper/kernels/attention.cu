@@ -17,6 +17,7 @@
 //   GROUPS           consumer warpgroups, 2 to 4
 //   BLOCK_N          keys in a block
 //   TILE_UNIT        see UNIT_ROWS in tile.cuh
+//   SPLITS_KEYS      several CTAs divide a tile's keys, and combine.cu merges their results
 //   STAGES           stages of the K and V pipeline
 //   Q_STAGES         Q buffers for each group, 1 or 2
 //   Q_IN_REGS        hold Q in registers, which frees its buffer at once
@@ -48,6 +49,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
   }
   __syncthreads();
   if (HAS_BLOCK_MASK) await_earlier_kernel();
+  if (SPLITS_KEYS) admit_next_kernel();
 
   if (warp < 4) {
     shrink_registers<producer_registers(GROUPS) + GROUPS * LENT_REGS>();

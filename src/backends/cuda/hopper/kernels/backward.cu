@@ -32,6 +32,8 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
   const int warp = uniform(threadIdx.x / 32), group = warp / 4 - 1, lane = threadIdx.x % 32;
   if (threadIdx.x == 0) sm.init_barriers();
   __syncthreads();
+  admit_next_kernel();
+  await_earlier_kernel();
 
   if (warp < 4) {
     shrink_registers<producer_registers(GROUPS)>();

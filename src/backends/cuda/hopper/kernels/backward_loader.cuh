@@ -18,7 +18,9 @@ struct Loader {
   FV_INLINE Mapped<BLOCK_N, PANELS<SIDE>> streamed() const {
     return {maps.streamed[SIDE], p.streamed[SIDE]};
   }
-  FV_INLINE static RowSpan own_rows(const WorkTile& work) { return {work.first_row, work.live, work.head, work.batch}; }
+  FV_INLINE RowSpan own_rows(const WorkTile& work) const {
+    return {work.first_row, work.live, own_head(p, work), work.batch};
+  }
 
   FV_INLINE void announce(const WorkTile& work) {
     sm.own_empty().wait(parity ^ 1);

@@ -118,6 +118,11 @@ struct Consumer {
     asm volatile("" : "+r"(plain_run.count), "+l"(plain_run.left));  // here, and not after the wait that follows
   }
 
+  FV_INLINE void fetch_mask(int block, bool exists = true) {
+    mask = {};  // adds nothing
+    if (exists && job.is_partial(block)) mask.fetch(p, rows, block * BLOCK_N, job.keys);
+  }
+
   // One step of the ping-pong: O (+)= P V for the block before, and S = Q K^T for the last of `blocks`. Every group
   // takes every step and releases every stage, even one that it has no use for.
   template <Products PRODUCTS, BlockKind KIND = LATER_BLOCK>
@@ -140,8 +145,7 @@ struct Consumer {
     if (QK && !Q_IN_REGS) gemm<DIM / 16>(s, Operand<64>(origin + q_buffer * (Q_BYTES / 16)), keys, false);
     ping_pong_pass<GROUPS>(group);
     if (FP8) widen_next_stage();  // while the tensor cores work
-    if (QK) mask = {};            // adds nothing
-    if (QK && job.is_partial(blocks.last)) mask.fetch(p, rows, blocks.last * BLOCK_N, job.keys);
+    if (QK && KIND == FIRST_BLOCK) fetch_mask(blocks.last);
     if (HAS_PLAIN_RUNS && QK && KIND != PLAIN_BLOCK) find_plain_run(blocks);
     wgmma_wait<0>();
     sm.kv_empty(stage.slot).arrive(lane == 0);
@@ -157,10 +161,15 @@ struct Consumer {
   }
 
   template <BlockKind KIND>
-  FV_INLINE void online_softmax(int block, FullKeys full) {
+  FV_INLINE void online_softmax(Blocks<> blocks, FullKeys full) {
+    const int block = blocks.last;
 #pragma unroll
     for (int i = 0; SCALED && i < BLOCK_N / 2; ++i) s[i] *= job.key_scale;
     apply_score_steps(s, p, rows, block * BLOCK_N, mask, job.is_partial(block));
+    if (MASK != kAbsent) {  // A step is too short to hide the loads, so the next block's start here.
+      const bool more = blocks.advance();
+      fetch_mask(blocks.last, more);
+    }
     if (KIND != PLAIN_BLOCK) {
       if (HAS_MASK_FUNCTION && job.is_partial(block)) apply_mask_function(block);
       if (!full.cover(block * BLOCK_N, BLOCK_N)) mask_by_position(s, p, rows, block * BLOCK_N, {job.keys, job.keys});
@@ -176,7 +185,7 @@ struct Consumer {
 #pragma unroll 1
     for (int left = plain_run.count; left > 0; --left, add = true) {
       mma_step<PV_AND_QK, PLAIN_BLOCK>(add, blocks);
-      online_softmax<PLAIN_BLOCK>(0, {});
+      online_softmax<PLAIN_BLOCK>({}, {});
     }
   }
 
@@ -229,12 +238,27 @@ struct Consumer {
     sm.o_full(group).arrive();
   }
 
+  // For combine.cu, which numbers a head's tiles from the last.
+  FV_INLINE void store_partial(const Job& done) const {
+    const RowSpan span = done.rows;
+    const u32 tile = (span.batch * p.head_groups + span.head + 1) * ceil_div(p.seq_q, 64) - 1 - span.first / 64;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float sum = quad_sum(softmax.row_sum[r]);
+      const u64 partial = (u64(tile) * 64 + own_row(r)) * p.splits + (done.flags >> Job::SPLIT_SHIFT);
+      if (own_row(r) < span.count)
+        store_partial_row(p.partials + partial * (DIM_V + kPartialExtra), o, r, softmax.row_max[r], sum);
+    }
+    __syncwarp();
+  }
+
   FV_INLINE void epilogue(const Job& done, Carry<DIM_V / 2>& carry) {
     const RowSpan span = done.rows;
-    if (__builtin_expect(done.is_segment(), 0)) {
+    if (__builtin_expect(done.is_segment(), SPLITS_KEYS)) {
       if (ELEMENT == kBfloat16) softmax.make_room(o, p.rate);
       if (done.flags & Job::RESUMES) carry.add_to(softmax, o, p.rate);
       if (done.flags & Job::CONTINUES) return carry.keep(softmax, o);
+      if (SPLITS_KEYS) return store_partial(done);
       end_rows(done);
     }
     if (SCALED) {  // The product of the factor and the scale could overflow.
@@ -279,7 +303,7 @@ struct Consumer {
       }
       const bool overlapped = owes_product && more && skipped == 0;  // the last P V and the first Q K^T share a step
       if (overlapped) {
-        mma_step<PV_AND_QK>(add, blocks);
+        mma_step<PV_AND_QK, FIRST_BLOCK>(add, blocks);
       } else if (owes_product) {
         mma_step<PV_ONLY>(add, blocks);
       }
@@ -287,17 +311,17 @@ struct Consumer {
       if (!more) return sit_out(pending && !owes_product);
       if (!overlapped) {
         sit_out(skipped - owes_product);
-        mma_step<QK_ONLY>(false, blocks);
+        mma_step<QK_ONLY, FIRST_BLOCK>(false, blocks);
       }
       if (Q_IN_REGS) release_q(true);
 
       const FullKeys full = full_keys();
-      online_softmax<FIRST_BLOCK>(blocks.last, full);
+      online_softmax<FIRST_BLOCK>(blocks, full);
       for (add = job.follows();; add = true) {
         if (HAS_PLAIN_RUNS) take_plain_run(blocks, add);
         if (!blocks.advance()) break;
         mma_step<PV_AND_QK>(add, blocks);
-        online_softmax<LATER_BLOCK>(blocks.last, full);
+        online_softmax<LATER_BLOCK>(blocks, full);
       }
       if (Q_AHEAD && !Q_IN_REGS) release_q(true);
       factors[0] = factors[1] = 0;  // frees their registers in the loop

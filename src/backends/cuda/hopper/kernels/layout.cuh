@@ -32,6 +32,7 @@ struct Job {
   static constexpr int RESUMES = 2, CONTINUES = 4;
   // While few blocks are visible there is no need for that: one that FOLLOWS goes on with the sums of one that LEADS.
   static constexpr int FOLLOWS = 8, LEADS = 16;
+  static constexpr int SPLIT_SHIFT = 8;  // With SPLITS_KEYS, the bits from here on are the split's number.
 
   RowSpan rows;
   int position;  // of the first row, with keys numbered from the segment's first
@@ -45,7 +46,7 @@ struct Job {
   static constexpr int SCALES_AT = 32 + (HAS_MORE ? 16 : 0) + (HAS_BLOCK_MASK ? 16 : 0),
                        BYTES = SCALES_AT + (SCALED ? 16 : 0);
 
-  FV_INLINE bool is_segment() const { return flags & (RESUMES | CONTINUES); }
+  FV_INLINE bool is_segment() const { return SPLITS_KEYS || flags & (RESUMES | CONTINUES); }
   FV_INLINE bool follows() const { return HAS_BLOCK_MASK && flags & FOLLOWS; }
   FV_INLINE bool leads() const { return HAS_BLOCK_MASK && flags & LEADS; }
   FV_INLINE bool is_partial(int block) const { return HAS_BLOCK_MASK && blocks.bits.partial >> block & 1; }

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/common/kernels/backward/params.h"
 #include "backends/cuda/common/kernels/eight_bit/params.h"
+#include "backends/cuda/common/kernels/split_kv/params.h"
 
 namespace foveal::cuda::abi {
 
@@ -28,6 +29,8 @@ struct HopperParams : AttentionParams {
   u32* counter;
   BlockMask block_mask;
   Schedule schedule;
+  u32 splits;       // CTAs that divide a tile's keys
+  float* partials;  // if there are several; see common/kernels/split_kv/work_tile.cuh
 };
 
 struct HopperEightBitParams : HopperParams {

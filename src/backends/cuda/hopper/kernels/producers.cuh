@@ -18,8 +18,17 @@ struct Scheduler {
   FV_INLINE bool has_entries() const { return HAS_BLOCK_MASK && p.block_mask.entries; }
   FV_INLINE int kv_head() const { return t.head_group / p.heads_per_kv; }
 
-  FV_INLINE void start_tile(u32 index) {
-    const u32 per_head = tiles_per_head(p);
+  FV_INLINE u32 splits() const { return SPLITS_KEYS ? p.splits : 1; }
+
+  FV_INLINE void take_split(u32 split) {
+    const int each = (blocks_for(t.keys) + p.splits - 1) / p.splits * BLOCK_N, before = split * each;
+    if (before < t.keys) t.first_key += before;
+    t.keys = max(min(t.keys - before, each), 0);
+    flags |= split << Job::SPLIT_SHIFT;
+  }
+
+  FV_INLINE void start_tile(u32 work) {
+    const u32 per_head = tiles_per_head(p), index = work / splits();
     if (index >= per_head * p.batch_heads) {
       t = {};
       t.keys = Job::NONE;
@@ -36,6 +45,7 @@ struct Scheduler {
       t = tile_at<BLOCK_M, TILE_UNIT>(p, index, per_head, 1);
     }
     flags = t.bad || (SCALED && t.keys != Job::NONE && !check_scales(p, kv_head())) ? Job::BAD : 0;
+    if (SPLITS_KEYS && t.keys != Job::NONE) take_split(work % splits());
   }
 
   FV_INLINE void start_next_segment() {
@@ -44,7 +54,8 @@ struct Scheduler {
       t.first_key += SEGMENT;
       t.keys -= SEGMENT;
     } while (has_entries() && p.block_mask.entries[++entry].visible == 0);
-    flags = (flags & (Job::BAD | Job::RESUMES)) | (flags & Job::LEADS ? Job::FOLLOWS : Job::RESUMES);
+    flags =
+        (flags & ~(Job::CONTINUES | Job::FOLLOWS | Job::LEADS)) | (flags & Job::LEADS ? Job::FOLLOWS : Job::RESUMES);
   }
 
   // What a group takes of the segment's blocks: all from its first visible one to its last.
@@ -106,7 +117,7 @@ struct Scheduler {
 
       // Taking the next tile late balances the CTAs. The counter goes up once for each tile, so it wraps to zero after
       // the last.
-      const u32 last = tiles_per_head(p) * p.batch_heads - 1;
+      const u32 last = tiles_per_head(p) * p.batch_heads * splits() - 1;
       sm.keys_wanted().wait(parity);
       if (t.keys <= SEGMENT) index = p.counter ? gridDim.x + atomicInc(p.counter, last) : last + 1;
     }

@@ -49,9 +49,11 @@ struct PassParams {
   AttentionParams view;
   RowTiles row_tiles;
   Array own[2], streamed[2], results[2];
+  Array grad_lse, grad_q;  // for a tile that has all the keys
   // Whether the results are float32 scratch, with an even number of columns and a copy for each split
   int partial;
-  u32 splits;  // CTAs that divide the streamed rows of a tile
+  u32 splits;       // CTAs that divide the streamed rows of a tile
+  u32 heads_apart;  // If not 0, the view has query heads, and so many have the same keys and add to the same results.
   i64 split_strides[2];
   BlockMask block_mask;  // by query head, in either pass
   GradientCopies captured[kMaxDifferentiatedReads];

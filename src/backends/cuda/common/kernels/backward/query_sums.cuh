@@ -32,7 +32,7 @@ FV_INLINE void add_to_patch(float* patch, const float* four) {
 FV_INLINE void read_patch(float (&rows)[2][8], const float* patch, int row) {
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
-    const float4 x = __ldg(reinterpret_cast<const float4*>(patch) + (ADDS_FOUR ? 4 * row + j : 8 * j + row));
+    const float4 x = reinterpret_cast<const float4*>(patch)[ADDS_FOUR ? 4 * row + j : 8 * j + row];
     const float four[4] = {x.x, x.y, x.z, x.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -52,26 +52,17 @@ FV_INLINE void copy_row(const RowParams& p, Place place) {
 FV_INLINE float prepare_tile(const RowParams& p, const QueryTile& t) {
   const int row = threadIdx.x / 4, field = threadIdx.x % 4;
   const Place place = t.place(row);
-  float row_max = -infinity(), log_sum = 0, dot = 0, grad_lse = 0;
+  SavedRow saved;
+  float dot = 0;
   if (row < t.rows) {
-    const float* saved = &place.of(p.view.saved);
-    row_max = saved[0];
-    log_sum = saved[p.view.saved.column_stride];
-    if (p.grad_lse.data) grad_lse = place.of(p.grad_lse);
+    saved = SavedRow::at(p.view.saved, p.grad_lse, place.batch, place.row, place.head);
     if (t.tile.keys > 0) dot = partial_dot<ELEMENT>(p.view.out, p.grad_out, place, p.view.dim_v);
     if (p.grad_out_copy.data) copy_row(p, place);
   }
-  const bool sees_nothing = row_max == -infinity() && log_sum == log_sum;
   dot = quad_sum(dot);
-  const float minus_delta = sees_nothing ? 0 : grad_lse - dot;
-  const bool small = ELEMENT != kFloat32 && fabsf(row_max * LOG2_E) < 0x1p12f;
-  const float shift = sees_nothing ? -infinity() : (small ? row_max + log_sum : log_sum) * -LOG2_E;
   if (field <= ROW_MAX && row / kMmaRows < t.row_tiles()) {
     statistics_at(p.row_tiles, t.row_tile + row / kMmaRows)[field * kMmaRows + place_in_row_tile(row)] =
-        field == SHIFT          ? shift
-        : field == MINUS_DELTA  ? minus_delta
-        : small || sees_nothing ? 0
-                                : row_max;
+        saved.field(field, dot);
   }
 
   if (p.row_tiles.sums) {
@@ -81,12 +72,13 @@ FV_INLINE float prepare_tile(const RowParams& p, const QueryTile& t) {
       sums[i] = {start, start, start, start};
     }
   }
-  if (!p.sink_terms || sees_nothing || field != 0) return 0;
-  return t.tile.bad ? not_a_number()
-                    : expf(load_per_head(p.view.sinks, 0, place.head) - row_max - log_sum) * minus_delta;
+  if (!p.sink_terms || saved.sees_nothing() || field != 0) return 0;
+  const float weight = expf(load_per_head(p.view.sinks, 0, place.head) - saved.row_max - saved.log_sum);
+  return t.tile.bad ? not_a_number() : weight * saved.field(MINUS_DELTA, dot);
 }
 
 extern "C" __global__ void __launch_bounds__(kRowThreads) prepare_rows(const __grid_constant__ RowParams p) {
+  admit_next_kernel();
   for (int i = threadIdx.x; blockIdx.x == 0 && i < kIdleRowTiles * kRowTileFloats; i += kRowThreads) {
     statistics_at(p.row_tiles, p.row_tiles.idle)[i] = i % kRowTileFloats / kMmaRows == SHIFT ? -infinity() : 0;
   }
@@ -109,7 +101,9 @@ extern "C" __global__ void __launch_bounds__(kRowThreads) sum_sink_terms(const _
 // Scales the sums of dQ and rounds them. A thread takes two rows of a patch.
 extern "C" __global__ void __launch_bounds__(kRowThreads) finish_rows(const __grid_constant__ RowParams p) {
   QueryTile t;
-  if (!t.find(p)) return;
+  const bool found = t.find(p);
+  await_earlier_kernel();
+  if (!found) return;
   const u32 patches = ceil_div(p.view.dim, VECTOR);
   for (u32 i = threadIdx.x; i < t.row_tiles() * 8 * patches; i += kRowThreads) {
     const int patch = i % patches, row = i / patches % 8, row_tile = i / patches / 8;

@@ -19,6 +19,27 @@ FV_INLINE float* statistics_at(const RowTiles& row_tiles, u32 row_tile) {
   return row_tiles.statistics + u64(row_tile) * kRowTileFloats;
 }
 
+// What the forward pass left of a query, and the gradient of its log-sum-exp. By default it sees nothing.
+struct SavedRow {
+  float row_max = -infinity(), log_sum = 0, grad_lse = 0;
+
+  FV_INLINE static SavedRow at(const Array& saved, const Array& grad_lse, u32 batch, u32 row, u32 head) {
+    const float* from = float_at(saved, batch, row, head);
+    return {from[0], from[saved.column_stride], grad_lse.data ? *float_at(grad_lse, batch, row, head) : 0};
+  }
+  FV_INLINE bool sees_nothing() const { return row_max == -infinity() && log_sum == log_sum; }
+
+  // `dot` is dO . O.
+  FV_INLINE float field(int which, float dot) const {
+    if (sees_nothing()) return which == SHIFT ? -infinity() : 0;
+    const bool small = ELEMENT != kFloat32 && fabsf(row_max * LOG2_E) < 0x1p12f;
+    return which == SHIFT         ? (small ? row_max + log_sum : log_sum) * -LOG2_E
+           : which == MINUS_DELTA ? grad_lse - dot
+           : small                ? 0
+                                  : row_max;
+  }
+};
+
 // One field, for the N accumulator elements of a thread whose columns are queries.
 template <int N>
 struct ByColumn {
@@ -53,8 +74,7 @@ struct OwnStatistics {
     const float* from = statistics_at(row_tiles, present ? row_tile : row_tiles.idle);
 #pragma unroll
     for (int i = 0; i < 6; ++i) {
-      fields[i / 2].values[i % 2] =
-          __ldg(from + i / 2 * kMmaRows + place_in_row_tile(threadIdx.x % 32 / 4 + i % 2 * 8));
+      fields[i / 2].values[i % 2] = from[i / 2 * kMmaRows + place_in_row_tile(threadIdx.x % 32 / 4 + i % 2 * 8)];
     }
   }
   FV_INLINE ByRow get(Field field) const { return fields[field]; }

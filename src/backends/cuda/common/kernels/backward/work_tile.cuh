@@ -2,6 +2,8 @@
 //
 // Macros, beside those of block_mask.cuh:
 //   BY_KEYS   whether this is the pass over keys; see PassParams
+//   ALL_KEYS  whether its tiles have room for all of a sequence's keys; 0 if absent
+//   HEADS_APART  see PassParams; 0 if absent
 //   OWN_ROWS  in a tile
 //   BLOCK_N   streamed rows in a block
 #pragma once
@@ -10,6 +12,13 @@
 #include "backends/cuda/common/kernels/block_mask.cuh"
 #include "backends/cuda/common/kernels/carry.cuh"
 #include "backends/cuda/common/kernels/tile.cuh"
+
+#ifndef ALL_KEYS
+#define ALL_KEYS 0
+#endif
+#ifndef HEADS_APART
+#define HEADS_APART 0
+#endif
 
 // A tile of own rows, and the streamed rows that one CTA takes for it. An index counts within the sequence, and a row
 // within the tensor.
@@ -31,6 +40,11 @@ struct alignas(16) WorkTile {
 
   FV_INLINE int blocks() const { return u32(streamed + BLOCK_N - 1) / BLOCK_N; }
 };
+
+// The head of a work tile's own rows and results.
+FV_INLINE int own_head(const PassParams& p, const WorkTile& work) {
+  return HEADS_APART ? u32(work.head) / p.heads_apart : work.head;
+}
 
 FV_INLINE WorkTile query_work_tile(const PassParams& p, const Tile& t) {
   const int rows = min(t.rows - t.row, OWN_ROWS), row_tile = t.first_row_tile + t.batch * p.row_tiles.per_batch_row;
@@ -68,8 +82,9 @@ FV_INLINE WorkTile key_work_tile(const PassParams& pass, TileIndex at) {
   const int row = t.row + key_start - ceil_div(key_start, OWN_ROWS) * OWN_ROWS, first = max(row, 0);
   const int stored = min(row + OWN_ROWS, keys) - first;
   const int live = row < key_start || bad ? 0 : min(stored, key_end - row), position = first - offset;
-  const int first_query = max(position - p.window_left, 0) / kMmaRows * kMmaRows;
-  const int end = min(queries, position + live + p.window_right);
+  const bool stores_dq = ALL_KEYS && row == key_start;  // It then takes even the queries that see nothing.
+  const int first_query = stores_dq ? 0 : max(position - p.window_left, 0) / kMmaRows * kMmaRows;
+  const int end = stores_dq ? queries : live > 0 ? min(queries, position + live + p.window_right) : 0;
   WorkTile work = {t.batch,
                    int(at.batch_head % p.head_groups),
                    t.first_q + first,
@@ -80,7 +95,7 @@ FV_INLINE WorkTile key_work_tile(const PassParams& pass, TileIndex at) {
                    t.first_row_tile + first_query / kMmaRows,
                    t.first_k + first_query,
                    first_query,
-                   live > 0 ? max(end - first_query, 0) : 0};
+                   max(end - first_query, 0)};
   work.bad = bad;
   if (BLOCK_MASK) work.first_word = 2 * first_entry(pass.block_mask, p, t.batch, 0, at.rank);
   return work;

@@ -5,10 +5,11 @@
 // several warps divide the row's columns, and the lanes of each divide the partial results in as many *ways*.
 //
 // Its code runs once, from a cold instruction cache, so each instruction on the usual path costs several nanoseconds.
+//
+// The softmax that made the partial results is included first, for its WEIGHT_BIAS.
 #pragma once
 
 #include "backends/cuda/common/kernels/epilogue.cuh"
-#include "backends/cuda/common/kernels/lazy_softmax.cuh"
 #include "backends/cuda/common/kernels/split_kv/row_partials.cuh"
 #include "backends/cuda/common/kernels/split_kv/stream_k.cuh"
 
