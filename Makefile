@@ -29,6 +29,7 @@ else
   groups := $(CURDIR)/build/unity-groups
   # One build must take each of the library's files on its own, or a missing #include would go unseen.
   native := -DFOVEAL_PRECOMPILE_HEADERS=tests
+  native_tests := -DFOVEAL_UNITY_GROUPS=$(groups) '-DFOVEAL_UNITY_TARGETS=foveal_tests;metal_host_tests'
 endif
 quickly := -DFOVEAL_PRECOMPILE_HEADERS=ON -DFOVEAL_UNITY_GROUPS=$(groups)
 in_place := PYTHONPATH=$(CURDIR)/python $(python)
@@ -43,7 +44,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 .PHONY: build build-tests test test-cpp test-sanitize test-neon test-python test-package lint format demo bench clean
 .PHONY: environment test-environment test-compile lint-python lint-cpp check-macos finetune engine sweep-transformers
-.PHONY: test-vllm unity-groups build-sanitize build-neon build-macos
+.PHONY: test-vllm unity-groups build-sanitize build-neon build-macos build-macos-parts
 .NOTPARALLEL:
 .SECONDARY:
 
@@ -87,9 +88,9 @@ test: environment
 
 test-environment: $(call environment,test) $(if $(VENV),build/metal-cpp)
 
-build-tests: build
+build-tests: build $(groups)
 	@scripts/require gtest simulator
-	cmake build/native -DFOVEAL_TESTS=ON
+	cmake build/native -DFOVEAL_TESTS=ON $(native_tests)
 	cmake --build build/native
 
 test-cpp: build-tests
@@ -154,22 +155,33 @@ build/vllm: tests/harness/vllm/requirements.txt $(call environment,build)
 test-vllm: build test-environment $(if $(VENV),build/vllm)
 	$(sharing) PYTHONPATH=$(CURDIR)/python:$(CURDIR)/build/vllm $(python) -m pytest -q tests/integrations/vllm $(ARGS)
 
-# These two builds show that the packages are whole, which they do unoptimised too.
+# These builds show that the packages are whole, which they do unoptimised too.
 test-package: export CMAKE_ARGS := $(quickly) -DCMAKE_CXX_FLAGS_RELEASE=-O0
 test-package: build $(call environment,test) $(groups)
-	tests/package/check-cmake build/native
+	tests/package/check-cmake build/native $(ARGS)
 ifeq ($(VENV),)
 	@echo "Skipped: installing the Python package needs a package index, and VENV is empty."
 else
 	tests/package/check-python $(python)
 endif
 
+# The files that macOS compiles otherwise than Linux does.
+macos_files = $(shell git grep -l __APPLE__ 'src/*.cpp') \
+  $(addprefix src/backends/cpu/,threads/team_dispatch.cpp isa/isa.cpp simd/neon.cpp simd/neon_dot.cpp)
+
+build-macos-parts: $(call environment,cross)
+	@mkdir -p build
+	for file in $(macos_files); do \
+	  $(python) -m ziglang c++ -target aarch64-macos.14.0 -std=c++20 -O0 -g0 -fno-sanitize=undefined -DFOVEAL_CPU_NEON \
+	    -Iinclude -Isrc -c $$file -o build/macos-part.o || exit; \
+	done
+
 build-macos: $(call environment,build) $(call environment,cross) $(groups)
 	cmake -S . -B build/macos --toolchain $(CURDIR)/cmake/arm64-macos-zig.cmake '-DZIG=$(python);-m;ziglang' \
 	  -DFOVEAL_UNITY_GROUPS=$(groups) -DCMAKE_CXX_FLAGS_RELEASE='-O0 -g0 -fno-sanitize=undefined'
 	cmake --build build/macos
 
-# Not part of CI: zig first builds its own libc++, which takes minutes.
+# zig first builds its own libc++, which takes minutes.
 check-macos: build-macos
 	$(python) -m ziglang c++ -target aarch64-macos.14.0 -std=c++20 -Iinclude examples/cpp/causal_attention.cpp \
 	  build/macos/libfoveal.a -o build/macos/causal_attention

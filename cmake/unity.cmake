@@ -1,7 +1,8 @@
 # Compiles as one file the sources on each line of FOVEAL_UNITY_GROUPS, which scripts/unity_groups.py writes.
+set(FOVEAL_UNITY_TARGETS foveal _core foveal_tests metal_host_tests CACHE STRING "The targets that take the groups")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${FOVEAL_UNITY_GROUPS})
 file(STRINGS ${FOVEAL_UNITY_GROUPS} groups)
-foreach(target foveal _core foveal_tests metal_host_tests)
+foreach(target IN LISTS FOVEAL_UNITY_TARGETS)
   if(NOT TARGET ${target})
     continue()
   endif()

@@ -14,6 +14,13 @@ if(NOT TARGET GTest::gmock_main)
 endif()
 
 add_compile_definitions(FOVEAL_TEST_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}")
+if(FOVEAL_SANITIZE)
+  # These checks take a third of the time to compile the kernels and the tests. AddressSanitizer sees a bad access anyway.
+  set(fewer_checks -fno-sanitize=null,object-size,pointer-overflow,vptr)
+  file(GLOB kernels ${PROJECT_SOURCE_DIR}/src/backends/cpu/simd/*.cpp)
+  set_property(SOURCE ${kernels} TARGET_DIRECTORY foveal APPEND PROPERTY COMPILE_OPTIONS ${fewer_checks})
+  add_compile_options(${fewer_checks})
+endif()
 set(subjects ops cpu)
 if(NOT CMAKE_CROSSCOMPILING)
   # These have nothing that depends on the processor, or need the simulator, and take long to compile.
@@ -31,6 +38,13 @@ target_compile_options(foveal_tests PRIVATE ${foveal_warnings} -O0)
 set_source_files_properties(${support} PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 target_link_libraries(foveal_tests PRIVATE foveal GTest::gmock_main)
 
+if(CMAKE_CROSSCOMPILING)
+  # Only the NEON kernels are new to this build, so only they are worth optimising as a release is.
+  target_compile_options(foveal PRIVATE -Og)
+  set(simd ${PROJECT_SOURCE_DIR}/src/backends/cpu/simd)
+  set_property(SOURCE ${simd}/neon.cpp ${simd}/neon_dot.cpp TARGET_DIRECTORY foveal APPEND PROPERTY COMPILE_OPTIONS -O3)
+endif()
+
 add_library(old_nvrtc MODULE cuda/old_nvrtc.cpp)
 add_dependencies(foveal_tests old_nvrtc)
 # For this file alone: metal_host_tests could not share a precompiled header that had the definition.
@@ -38,9 +52,9 @@ set_property(SOURCE cuda/runtime_test.cpp PROPERTY COMPILE_DEFINITIONS FOVEAL_OL
 
 include(GoogleTest)
 if(CMAKE_CROSSCOMPILING OR FOVEAL_SANITIZE)
-  # A process for each test would be slow to start. The portable kernels are tested natively, and shorter counts of the
-  # Metal kernels' work run the same code.
-  set(left_out $<IF:$<BOOL:${CMAKE_CROSSCOMPILING}>,*/portable_*,MetalCounts.*AtLength1024>)
+  # A process for each test would be slow to start. The portable kernels are tested natively, and so are the counts of
+  # the Metal kernels' work, whose time goes into the simulator.
+  set(left_out $<IF:$<BOOL:${CMAKE_CROSSCOMPILING}>,*/portable_*,Metal*Counts.*>)
   foreach(shard RANGE 3)
     add_test(NAME Shard${shard} COMMAND foveal_tests --gtest_filter=-${left_out} --gtest_brief=1)
     set_tests_properties(Shard${shard} PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard}")

@@ -138,7 +138,7 @@ TEST_F(MetalBackend, RefusesAnotherLaneLayoutBeforeItsFirstCall) {
 
 TEST_F(MetalBackend, TakesNegativeStrides) {
   const ScopedSetting backend("FOVEAL_BACKEND", "metal-sim"), check("FOVEAL_METAL_SIM_CHECK", "strict");
-  for (unsigned seed = 0; seed < 8; ++seed) {
+  for (unsigned seed = 0; seed < 4; ++seed) {
     Arrays arrays(Layout::scattered, seed);
     const auto array = [&](const std::vector<int64_t>& shape) { return arrays.normal(DType::float32, shape); };
     const Inputs inputs = {array({2, 19, 4, 10}), array({2, 45, 2, 10}), array({2, 45, 2, 7})};

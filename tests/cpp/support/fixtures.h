@@ -41,10 +41,17 @@ struct Sizes {
 class KernelTest : public testing::TestWithParam<std::tuple<std::string, DType>> {
  public:
   static auto every_kernel() {
-    // That set has avx2's kernels, but for those on integers, which have suites of their own.
-    std::vector<std::string> isas = cpu::supported_isas();
-    std::erase(isas, "avx2_no_vnni");
-    return testing::Combine(testing::ValuesIn(isas), testing::Values(DType::float32, DType::float16, DType::bfloat16));
+    // avx2_no_vnni has avx2's kernels, and the other two avx512's except in bfloat16. Integers have suites of their
+    // own.
+    std::vector<ParamType> kernels;
+    for (const std::string& isa : cpu::supported_isas()) {
+      if (isa == "avx2_no_vnni") continue;
+      kernels.emplace_back(isa, DType::bfloat16);
+      if (isa == "avx512_bf16" || isa == "amx") continue;
+      kernels.emplace_back(isa, DType::float32);
+      kernels.emplace_back(isa, DType::float16);
+    }
+    return testing::ValuesIn(kernels);
   }
   static std::string name(const testing::TestParamInfo<ParamType>& info) {
     return concat(std::get<0>(info.param), "_", std::get<1>(info.param));
