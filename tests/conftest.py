@@ -33,8 +33,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "not_simulated: runs on the Metal simulator only with --exhaustive")
+    config.addinivalue_line("markers", "dtypes_differ: the dtype is what is tested, so more of them run by default")
+    config.addinivalue_line("markers", "exhaustive: other cases take the same paths, so it runs only with --exhaustive")
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+    # Otherwise Inductor first tries each vector extension, in a new process. Its own code's speed does not matter here.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
     gc.set_threshold(50_000)  # torch's tracers allocate much, and leave few cycles.
 
 

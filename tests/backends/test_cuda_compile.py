@@ -16,8 +16,31 @@ NO_OPTIONS = {"mask": None, "alibi": 0, "window": 0, "softcap": 0, "causal": 0, 
 ALL_OPTIONS = {"mask": "float32", "alibi": 1, "window": 100, "softcap": 30}
 
 
-def cases(*variants):
-    return [pytest.param(variant, id="-".join(f"{k}={v}" for k, v in variant.items())) for variant in variants]
+def name_of(variant):
+    return "-".join(f"{k}={v}" for k, v in variant.items())
+
+
+def cases(*variants, marks=()):
+    return [pytest.param(variant, id=name_of(variant), marks=marks) for variant in variants]
+
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def in_turns(architectures, *variants):
+    """Each variant for each architecture. By default an architecture takes every third variant, or one of two."""
+    period = min(3, len(variants))
+    return [
+        pytest.param(
+            architecture,
+            variant,
+            id=f"{name_of(variant)}-{architecture}",
+            marks=[pytest.mark.exhaustive] if (row + column) % period else [],
+        )
+        for row, variant in enumerate(variants)
+        for column, architecture in enumerate(architectures)
+    ]
 
 
 def arguments(architecture, variant, family):
@@ -56,17 +79,26 @@ def assert_no_spills(loop):
 @pytest.mark.parametrize(
     "variant",
     cases(
-        *({"dim": dim} for dim in (32, 64, 72, 96, 112, 128, 160, 192, 256)),
-        *({"dim": dim, "dtype": "float16"} for dim in (64, 128, 256)),
-        *({"dim": dim, "dtype": "float16", "out_dtype": "float32"} for dim in (64, 80)),
-        *({"dim": dim, "window": 100, "softcap": 30} for dim in (64, 128, 256)),
-        *({"dim": dim, "alibi": 1} for dim in (64, 128)),
-        *({"dim": dim, "mask": "bool"} for dim in (64, 128, 256)),
+        *({"dim": dim} for dim in (64, 72, 128, 192, 256)),
+        {"dim": 128, "dtype": "float16"},
+        {"dim": 80, "dtype": "float16", "out_dtype": "float32"},
+        {"dim": 256, "window": 100, "softcap": 30},
+        {"dim": 64, "alibi": 1},
+        {"dim": 128, "mask": "bool"},
         {"dim": 192, "dim_v": 128},
         {"dim": 128, "dropout": 1},
-        {"dim": 128, "mask": "bfloat16"},
         {"dim": 64, "mask": "bfloat16", "seq_k": 577},
         {"dim": 128} | ALL_OPTIONS,
+    )
+    + cases(
+        *({"dim": dim} for dim in (32, 96, 112, 160)),
+        *({"dim": dim, "dtype": "float16"} for dim in (64, 256)),
+        {"dim": 64, "dtype": "float16", "out_dtype": "float32"},
+        *({"dim": dim, "window": 100, "softcap": 30} for dim in (64, 128)),
+        {"dim": 128, "alibi": 1},
+        *({"dim": dim, "mask": "bool"} for dim in (64, 256)),
+        {"dim": 128, "mask": "bfloat16"},
+        marks=pytest.mark.exhaustive,
     ),
 )
 def test_the_hopper_main_loop_is_tight(variant, tmp_path):
@@ -77,10 +109,10 @@ def test_the_hopper_main_loop_is_tight(variant, tmp_path):
     assert_no_spills(loop)
 
 
-@pytest.mark.parametrize("architecture", DEVICES)
 @pytest.mark.parametrize(
-    "variant",
-    cases(
+    ("architecture", "variant"),
+    in_turns(
+        DEVICES,
         *({"dim": dim} for dim in (64, 128, 256)),
         *({"dim": dim, "dtype": "float32"} for dim in (64, 80)),
         {"dim": 128, "dtype": "float16", "batch": 1, "seq_q": 1},
@@ -92,10 +124,10 @@ def test_the_general_main_loop_is_tight(architecture, variant, tmp_path):
     assert_no_spills(sass.main_loop(cubin, tmp_path))
 
 
-@pytest.mark.parametrize("architecture", [80, 89, 90, 120])  # sm_100 has the shared memory of sm_90.
 @pytest.mark.parametrize(
-    "variant",
-    cases(
+    ("architecture", "variant"),
+    in_turns(
+        [80, 89, 90, 120],  # sm_100 has the shared memory of sm_90.
         {"dim": 576, "dtype": "float32", "mask": "bool"},
         {"dim": 3, "dim_v": 300, "misalignment": 2} | ALL_OPTIONS,
     ),
@@ -109,10 +141,10 @@ def test_the_extremes_compile(architecture, variant, tmp_path):
     ("variant", "count"),
     [
         ({"dim": 64}, 1),
-        ({"dim": 80, "dtype": "float16", "causal": 1}, 1),
+        exhaustive({"dim": 80, "dtype": "float16", "causal": 1}, 1),
         ({"dim": 128, "causal": 1}, 1),
         ({"dim": 256, "causal": 1}, 3),
-        ({"dim": 64, "deterministic": True}, 2),
+        exhaustive({"dim": 64, "deterministic": True}, 2),
         ({"dim": 128, "deterministic": True}, 2),
         ({"dim": 64, "dropout": 1, "mask": "bool"}, 1),
         ({"dim": 128, "window": 100, "softcap": 30}, 3),
@@ -131,11 +163,11 @@ def test_the_hopper_backward_loops_are_tight(variant, count, tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "variant"),
     [
-        (80, {"dim": 64}),
+        exhaustive(80, {"dim": 64}),
         (80, {"dim": 128, "causal": 1}),
-        (89, {"dim": 128, "dtype": "float16"}),
+        exhaustive(89, {"dim": 128, "dtype": "float16"}),
         (90, {"dim": 80, "dtype": "float32"}),
-        (100, {"dim": 64}),
+        exhaustive(100, {"dim": 64}),
         (100, {"dim": 128, "causal": 1}),
         (120, {"dim": 128, "deterministic": True}),
         (80, {"dim": 256}),
@@ -168,7 +200,7 @@ def test_the_backward_extremes_compile(architecture, variant, tmp_path):
     ("architecture", "variant"),
     [
         (90, {"dim": 64, "functions": "documents"}),
-        (90, {"dim": 128, "functions": "neighbourhood"}),
+        exhaustive(90, {"dim": 128, "functions": "neighbourhood"}),
         (90, {"dim": 128, "functions": "buckets", "score_tables": True}),
         (80, {"dim": 128, "functions": "documents distance"}),
     ],
@@ -249,7 +281,7 @@ def test_the_grouped_loops_are_tight(variant, tmp_path):
 @pytest.mark.parametrize(
     ("architecture", "variant", "family"),
     [
-        (90, {"dim": 64, "causal": 1, "cache": ("bfloat16", 16, False)}, "hopper"),
+        exhaustive(90, {"dim": 64, "causal": 1, "cache": ("bfloat16", 16, False)}, "hopper"),
         (90, {"dim": 128, "causal": 1, "cache": ("bfloat16", 16, False)}, "hopper"),
         (90, {"dim": 256, "causal": 1, "cache": ("bfloat16", 8, False)}, "hopper"),
         (90, {"dim": 128, "causal": 1, "cache": ("bfloat16", 1, False)}, "hopper"),
@@ -258,12 +290,12 @@ def test_the_grouped_loops_are_tight(variant, tmp_path):
         (90, DECODE | {"cache": ("bfloat16", 16, True)}, "general"),
         (90, DECODE | {"cache": ("int4", 16, False), "dtype": "float32", "rotates": True}, "general"),
         (90, DECODE | {"cache": ("int8", 8, False), "seq_q": 32}, "general"),
-        (80, DECODE | {"cache": ("int8", 16, False)}, "general"),
+        exhaustive(80, DECODE | {"cache": ("int8", 16, False)}, "general"),
         (90, {"dim": 128, "causal": 1, "cache": ("int4", 16, False)}, "general"),
         (89, DECODE | MLA | {"cache": ("int8", 64, False)}, "general"),
-        (90, DECODE | {"cache": ("float8_e4m3", 16, False)}, "general"),
+        exhaustive(90, DECODE | {"cache": ("float8_e4m3", 16, False)}, "general"),
         (80, DECODE | MLA | {"cache": ("bfloat16", 64, False)}, "general"),
-        (89, DECODE | {"dim": 64, "cache": ("bfloat16", 16, False)}, "general"),
+        exhaustive(89, DECODE | {"dim": 64, "cache": ("bfloat16", 16, False)}, "general"),
         (100, DECODE | {"cache": ("float8_e4m3", 16, False)}, "general"),
         (120, DECODE | {"cache": ("float8_e5m2", 16, False)}, "general"),
         (80, DECODE | {"dtype": "float16", "cache": ("float8_e4m3", 16, True)}, "general"),

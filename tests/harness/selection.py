@@ -2,7 +2,11 @@
 
 from collections import defaultdict
 
+import torch
+
 from harness.backends import CPU_BACKENDS, SIMULATOR, Backend
+
+_AVX512 = {"cpu-avx512", "cpu-avx512_bf16", "cpu-amx"}  # These differ only in bfloat16 and in integers.
 
 
 def _parameters(item):
@@ -27,44 +31,72 @@ def by_case(items):
 
 
 def _repeats_another(item, backend):
-    """avx2_no_vnni differs from avx2 only in how it reads integer caches."""
-    return backend in CPU_BACKENDS and backend.name == "cpu-avx2_no_vnni" and "integer" not in item.path.name
+    """Whether an instruction set would run the kernels of one that comes before it."""
+    if backend not in CPU_BACKENDS[1:] or "integer" in item.path.name:
+        return False
+    if backend.name == "cpu-avx2_no_vnni":  # It differs from avx2 only in how it reads integer caches.
+        return True
+    alike = {backend.name, CPU_BACKENDS[0].name} <= _AVX512 and "8bit" not in item.path.name
+    return alike and _parameters(item).get("dtype") in (torch.float32, torch.float16)
 
 
 def _too_costly(item, backend):
+    if item.get_closest_marker("exhaustive"):
+        return True
     if item.get_closest_marker("large") and backend in (SIMULATOR, *CPU_BACKENDS[1:]):
         return True
-    if item.get_closest_marker("not_simulated") and backend is SIMULATOR:
-        return True
-    return backend not in (None, *CPU_BACKENDS) and item.get_closest_marker("extra_kernel") is not None
+    return backend is SIMULATOR and item.get_closest_marker("not_simulated") is not None
 
 
 def _takes_turns(item, backend):
     """Whether each case of a test runs in just one of its dtypes."""
     if "dtype" not in _parameters(item):
         return False
-    return backend in (SIMULATOR, *CPU_BACKENDS[1:]) or (backend in CPU_BACKENDS and item.get_closest_marker("large"))
+    if backend is CPU_BACKENDS[0]:
+        return item.get_closest_marker("large") or not item.get_closest_marker("dtypes_differ")
+    return backend in (SIMULATOR, *CPU_BACKENDS)
+
+
+def _for_a_gpu(items):
+    return [item for item in items if not item.get_closest_marker("extra_kernel")]
+
+
+def _in_bfloat16(items):
+    return [item for item in items if _parameters(item)["dtype"] is torch.bfloat16]
+
+
+def _simulated(cases):
+    """Each case's choice of dtypes. Tests that keep to bfloat16 share their kernels, and a compile costs most."""
+    first = cases[0][0]
+    # A head size has kernels of its own in any case, and so has what only Metal is tested for.
+    varied = first.get_closest_marker("dtypes_differ") or {"dim", "metal"} & _parameters(first).keys()
+    shares = not varied and any(_in_bfloat16(_for_a_gpu(case)) for case in cases)
+    return [(shares and _in_bfloat16(case)) or dtypes for case in cases if (dtypes := _for_a_gpu(case))]
 
 
 def _digit_sum(number, base):
     return number and number % base + _digit_sum(number // base, base)
 
 
+def _in_turns(cases):
+    if len(cases) == 1:
+        return cases[0]
+    # By the index alone, a parameter with as many values would always meet the same dtypes.
+    return [case[_digit_sum(index, len(case)) % len(case) if case[1:] else 0] for index, case in enumerate(cases)]
+
+
 def affordable(items):
-    chosen, tests = set(), defaultdict(lambda: defaultdict(list))
+    chosen, tests = [], defaultdict(lambda: defaultdict(list))
     for item in items:
         backend = _backend(item)
-        if _too_costly(item, backend) or _repeats_another(item, backend):
+        if _too_costly(item, backend):
             continue
         if _takes_turns(item, backend):
             case = repr([value for name, value in _parameters(item).items() if name != "dtype"])
             tests[item.function, backend][case].append(item)
         else:
-            chosen.add(item)
-    for cases in tests.values():
-        for index, dtypes in enumerate(cases.values()):
-            if len(cases) == 1 or len(dtypes) == 1:
-                chosen.update(dtypes)
-            else:  # By the index alone, a parameter with as many values would always meet the same dtypes.
-                chosen.add(dtypes[_digit_sum(index, len(dtypes)) % len(dtypes)])
-    return chosen
+            chosen += [item] if backend in (None, *CPU_BACKENDS) else _for_a_gpu([item])
+    for (_, backend), by_name in tests.items():
+        cases = list(by_name.values())
+        chosen += _in_turns(_simulated(cases) if backend is SIMULATOR else cases)
+    return {item for item in chosen if not _repeats_another(item, _backend(item))}

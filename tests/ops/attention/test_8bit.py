@@ -22,6 +22,8 @@ from harness.layouts import copy_among_nans
 from harness.options import make_options
 from harness.paging import Batch
 
+pytestmark = pytest.mark.dtypes_differ
+
 DTYPES = torch.float32, torch.float16, torch.bfloat16
 # Enough scores for 8 bits to be faster in float32, and ragged
 SIZES = {"batch": 1, "seq_q": 203, "seq_k": 491, "heads": 2, "kv_heads": 1}

@@ -157,6 +157,7 @@ def test_an_expanded_mask_gets_a_gradient_for_every_element(backend, axes, dtype
     check_gradients(backend, *backend.qkv(dtype, seq_q=70, seq_k=150), mask=mask)
 
 
+@pytest.mark.dtypes_differ
 @with_dtypes("other", ["float16", "bfloat16"], simulated=["bfloat16"])
 def test_mask_and_sinks_may_have_any_floating_dtype(backend, other, dtype):
     mask, sinks = (backend.randn(*mask_shape(axes), dtype=getattr(torch, other)) for axes in ("qk", "h"))

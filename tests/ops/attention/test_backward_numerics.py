@@ -10,6 +10,8 @@ from harness.options import make_options
 from harness.parameters import dtypes, with_dtypes
 from harness.profiles import PROFILES, inputs_with_scores
 
+pytestmark = pytest.mark.dtypes_differ
+
 WIDE_RANGE = (torch.bfloat16, torch.float32)
 SIZES = {"batch": 1, "seq_q": 70, "seq_k": 270, "heads": 2, "kv_heads": 1}
 

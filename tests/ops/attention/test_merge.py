@@ -13,6 +13,8 @@ from harness.gradients import assert_gradients_accurate, random_upstream
 from harness.memory import guarded_allocations
 from harness.parameters import BOTH_WIDTHS, DTYPES, dtypes, with_dtypes
 
+pytestmark = pytest.mark.dtypes_differ
+
 
 def random_parts(backend, dtype, count, shape=(2, 37, 3, 64)):
     *batch, rows, heads, _ = shape

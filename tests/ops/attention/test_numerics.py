@@ -13,6 +13,8 @@ from harness.options import make_options
 from harness.parameters import dtypes, with_dtypes
 from harness.profiles import PROFILES, inputs_with_scores
 
+pytestmark = pytest.mark.dtypes_differ
+
 WIDE_RANGE = (torch.bfloat16, torch.float32)
 prefill_and_decode = pytest.mark.parametrize(("seq_q", "seq_k"), [(150, 700), (1, 3000)], ids=["prefill", "decode"])
 

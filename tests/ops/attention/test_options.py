@@ -17,6 +17,7 @@ def check_both_ways(backend, names, dtype, **sizes):
         check_attention(backend, q, k, v, **make_options(backend, names, q, k))
 
 
+@pytest.mark.dtypes_differ
 @with_dtypes("names", SINGLE, gpu=BOTH_WIDTHS)
 def test_alone(backend, names, dtype):
     check_both_ways(backend, names, dtype)
@@ -27,7 +28,11 @@ def test_combined(backend, names, dtype):
     check_both_ways(backend, names, dtype)
 
 
-@with_dtypes("dim, dim_v", [(128, 128), (64, 64), (80, 80), (256, 256), (320, 320), (192, 128)])
+@with_dtypes(
+    "dim, dim_v",
+    [(128, 128), (64, 64), (80, 80), (256, 256), (320, 320), (192, 128)],
+    simulated=[(128, 128), (320, 320), (192, 128)],
+)
 def test_everything_at_other_head_sizes(backend, dim, dim_v, dtype):
     check_both_ways(backend, EVERYTHING, dtype, dim=dim, dim_v=dim_v)
 
@@ -58,6 +63,7 @@ def test_mask_broadcasts(backend, kind, shape, dtype):
     check_attention(backend, *backend.qkv(dtype), mask=mask)
 
 
+@pytest.mark.dtypes_differ
 @with_dtypes("mask_dtype", ["float16", "bfloat16"])
 def test_mask_may_have_any_floating_dtype(backend, mask_dtype, dtype):
     check_attention(backend, *backend.qkv(dtype), mask=backend.randn(150, 290, dtype=getattr(torch, mask_dtype)))
@@ -116,6 +122,7 @@ def test_q_offset_overrides_align(backend, dtype):
     check_attention(backend, *backend.qkv(dtype), causal=True, q_offset=60, align="top_left")
 
 
+@pytest.mark.dtypes_differ
 @with_dtypes("names, dim", [("plain", 64), ("causal", 72), (EVERYTHING, 64)], gpu=[torch.float32])
 def test_half_precision(backend, names, dim, dtype):
     q, k, v = backend.qkv(dtype, dim=dim)

@@ -54,7 +54,7 @@ def check_random_packed(backend, data, names, dtype, check=check_varlen, **sizes
     check(backend, *inputs, **with_random_window(data, make_options(backend, names, *inputs[:2], len(pairs))))
 
 
-@with_dtypes("names", ["causal", "window", EVERYTHING])
+@with_dtypes("names", ["causal", "window", EVERYTHING], simulated=["causal", EVERYTHING])
 @given(data=st.data())
 def test_dense_shapes(backend, names, dtype, data):
     check_random_dense(backend, data, names, dtype)

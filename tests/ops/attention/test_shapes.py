@@ -11,7 +11,7 @@ from harness.parameters import BOTH_WIDTHS, dtypes, with_dtypes
 @with_dtypes(
     "dim",
     [1, 2, 3, 8, 15, 16, 24, 17, 32, 40, 63, 48, 65, 100, 112, 160, 129, 200, 264, 576, 320, 512, 575],
-    simulated=[1, 3, 16, 17, 40, 63, 65, 112, 129, 200, 264, 576, 512, 575],
+    simulated=[1, 3, 16, 17, 40, 65, 112, 129, 264, 576, 575],
 )
 def test_head_size(backend, dim, dtype):
     check_attention(backend, *backend.qkv(dtype, batch=1, dim=dim), causal=True)
@@ -20,11 +20,13 @@ def test_head_size(backend, dim, dtype):
 @pytest.mark.parametrize("causal", [False, True], ids=["plain", "causal"])
 @with_dtypes("dim", [72, 80, 96, 128, 192, 256], gpu=[torch.bfloat16])
 def test_common_head_size(backend, dim, causal, dtype):
+    heads = {} if backend.is_gpu else {"heads": 2, "kv_heads": 1}
     for seq_q, seq_k in (197, 197), (385, 700):
-        check_attention(backend, *backend.qkv(dtype, batch=1, seq_q=seq_q, seq_k=seq_k, dim=dim), causal=causal)
+        inputs = backend.qkv(dtype, batch=1, seq_q=seq_q, seq_k=seq_k, dim=dim, **heads)
+        check_attention(backend, *inputs, causal=causal)
 
 
-@with_dtypes("dim", [72, 80, 128, 256], gpu=[torch.float32])
+@with_dtypes("dim", [72, 80, 128, 256], gpu=[torch.float32], simulated=[72, 128])
 def test_common_head_size_in_a_vision_model(backend, dim, dtype):
     check_attention(backend, *backend.qkv(dtype, seq_q=257, seq_k=257, heads=2, dim=dim))
 

@@ -12,6 +12,8 @@ from harness.paging import FP8, Batch
 from harness.parameters import dtypes, with_dtypes
 from harness.profiles import inputs_with_scores
 
+pytestmark = pytest.mark.dtypes_differ
+
 prefill_and_decode = pytest.mark.parametrize(("seq_q", "seq_k"), [(130, 700), (1, 3000)], ids=["prefill", "decode"])
 
 

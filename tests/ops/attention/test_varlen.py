@@ -25,7 +25,11 @@ def test_options(backend, names, dtype):
     check(backend, names, dtype)
 
 
-@with_dtypes("dim, dim_v", [(80, 80), (72, 72), (128, 128), (256, 256), (5, 300), (192, 128)])
+@with_dtypes(
+    "dim, dim_v",
+    [(80, 80), (72, 72), (128, 128), (256, 256), (5, 300), (192, 128)],
+    simulated=[(80, 80), (128, 128), (5, 300)],
+)
 def test_head_sizes(backend, dim, dim_v, dtype):
     check(backend, "causal", dtype, dim=dim, dim_v=dim_v)
 

@@ -115,7 +115,7 @@ def test_it_gives_what_torchs_does():
     assert results[0].stride() == out.stride()
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 @pytest.mark.parametrize("maker", ["inside", "foveal", "torch"])
 def test_compiled(maker, dynamic):
     torch.compiler.reset()

@@ -11,6 +11,8 @@ from harness.layouts import copy_among_nans
 from harness.paging import FP8, Caches, bits, encode
 from harness.parameters import BOTH_WIDTHS, dtypes, with_dtypes
 
+pytestmark = pytest.mark.dtypes_differ
+
 each_layout = pytest.mark.parametrize("layout", ["flash", "split"])
 
 

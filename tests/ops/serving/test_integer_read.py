@@ -143,6 +143,7 @@ def test_a_bad_page_spoils_only_its_own_sequence(gpu):
     assert_identical((out[:3], out[4:]), (expected[:3], expected[4:]))
 
 
+@pytest.mark.dtypes_differ
 @pytest.mark.parametrize("kv_cache_dtype", ["int8", "int4"])
 @dtypes(torch.bfloat16, torch.float16, gpu=[torch.bfloat16, torch.float16])
 def test_the_whole_range_of_a_dtype(backend, kv_cache_dtype, dtype):

@@ -15,6 +15,8 @@ from harness.errors import assert_reported_once, cases, refusal
 from harness.integers import NOISE, PAIR, both, decode, integer_caches
 from harness.parameters import dtypes, with_dtypes
 
+pytestmark = pytest.mark.dtypes_differ
+
 HOST = CPU_BACKENDS[0]
 
 

@@ -38,6 +38,7 @@ def options_for(batch, names):
     return make_options(batch.backend, names, batch.q, batch.q, len(batch.seq_lens))
 
 
+@pytest.mark.dtypes_differ
 @pytest.mark.parametrize("layout", ["flash", "split"])
 @with_dtypes("name", BATCHES, gpu=BOTH_WIDTHS, simulated=())
 def test_batches(backend, name, layout, dtype):

@@ -14,6 +14,8 @@ from harness.paging import FP8, Caches
 from harness.parameters import BOTH_WIDTHS, dtypes, with_dtypes
 from harness.rotary import PAIRINGS, assert_rounded_once, random_tables
 
+pytestmark = pytest.mark.dtypes_differ
+
 SIZES = [(64, 32), (128, 32), (80, 12), (2, 1), (6, 1), (70, 35), (64, 0), (576, 32), (1100, 550)]
 FEW_SIZES = [(64, 32), (80, 12), (1100, 550)]
 
