@@ -24,7 +24,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX ?= $(CURDIR)/build/bytecode
 with_python = -DFOVEAL_PYTHON=ON -DPython_EXECUTABLE=$$(command -v $(python))
 ifeq ($(UNITY),)
-  native := -DFOVEAL_PRECOMPILE_HEADERS=ON
+  native := -DFOVEAL_PRECOMPILE_HEADERS=ON -DFOVEAL_UNITY_GROUPS=
 else
   groups := $(CURDIR)/build/unity-groups
   # One build must take each of the library's files on its own, or a missing #include would go unseen.
