@@ -48,7 +48,7 @@ def test_ragged_shapes_and_windows(forced, dim, dim_v):
         assert_near(attend(forced, q, k, v, window=window), reference.attention(q, k, v, window=window), lse_error=0.4)
 
 
-def test_results_repeat_beside_other_work(forced):
+def test_results_repeat_beside_other_work_and_in_a_replay(forced):
     q, k, v = forced.qkv(DTYPE, batch=3, seq_q=2100, seq_k=2100, heads=8, kv_heads=4)
     plant_outliers(k, v)
     first = attend(forced, q, k, v, causal=True)
@@ -148,7 +148,7 @@ def test_the_device_keeps_16_bits_where_few_keys_are_visible(unforced):
 
 
 @pytest.mark.parametrize("dim", [40, 128])
-def test_scratch_memory_is_within_the_size_of_k_and_v(unforced, dim):
+def test_extra_memory_is_within_the_size_of_k_and_v(unforced, dim):
     q, k, v = unforced.qkv(DTYPE, batch=1, seq_q=30_000, seq_k=30_000, heads=4, kv_heads=4, dim=dim)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -1,5 +1,6 @@
 """Stands in for the indexer of vLLM's DeepSeek V3.2, whose kernels need DeepGEMM or vLLM's CPU build."""
 
+import sys
 from unittest import mock
 
 from vllm.model_executor.layers import sparse_attn_indexer
@@ -24,6 +25,9 @@ def replace():
         return
     from vllm.models.deepseek_v32 import attention  # CUDA has a class of its own, which also writes the cache itself.
 
+    # vLLM then rotates q in Triton, and needs no CuTe DSL.
+    without_cute = mock.Mock(is_fused_q_cutedsl_supported=mock.Mock(return_value=False))
+    sys.modules["vllm.models.deepseek_v32.nvidia.ops.fused_q_cutedsl"] = without_cute
     sparse_attn_indexer.has_deep_gemm = mock.Mock(return_value=True)
     attention.sparse_attn_indexer = lambda *arguments, **keywords: None
     attend = attention.DeepseekV32Attention._sparse_indexer_and_attn
