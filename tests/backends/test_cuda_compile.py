@@ -213,6 +213,30 @@ def test_the_loops_are_tight_with_functions(architecture, variant, tmp_path):
         assert_no_spills(loop)
 
 
+def test_the_hopper_forward_splits_its_keys_in_a_tight_loop(tmp_path):
+    variant = {"dim": 128, "batch": 1, "seq_q": 128, "seq_k": 32768}
+    kernel, cubin = compile_attention(90, variant)
+    assert kernel.startswith("cuda hopper")
+    assert kernel.endswith("splits")
+    assert_no_spills(sass.main_loop(cubin, tmp_path))
+    assert_clean(_cuda_compiler.combine(*arguments(90, variant, ""))[0])
+
+
+def test_query_heads_go_apart_in_a_tight_loop(tmp_path):
+    kernel, (loop,) = compile_backward(90, {"dim": 128, "kv_heads": 4, "causal": 1}, tmp_path)
+    assert "by query heads" in kernel
+    assert_no_spills(loop)
+
+
+@pytest.mark.parametrize(("architecture", "length"), [(89, 8), (90, 25), exhaustive(80, 77), exhaustive(120, 25)])
+def test_short_sequences_fit_their_few_registers(architecture, length, tmp_path):
+    variant = {"dim": 64, "batch": 100, "seq_q": length, "seq_k": length}
+    assert compile_attention(architecture, variant)[0].startswith("cuda general")
+    kernel, (loop,) = compile_backward(architecture, variant, tmp_path)
+    assert kernel.endswith("fused backward")
+    assert loop.count("LDL") + loop.count("STL") < len(loop) / 100  # More CTAs are worth a word or two.
+
+
 def test_functions_compile_beside_every_option(tmp_path):
     variant = {"dim": 256, "dropout": 1, "functions": "documents table"} | ALL_OPTIONS
     kernel, loops = compile_backward(90, variant, tmp_path)

@@ -146,6 +146,11 @@ void bind(nb::module_& module) {
     if (fields.contains("rotates")) cuda::rotate_in_kernel(problem, plan);
     return nb::make_tuple(cuda::describe(problem, plan), compile(*plan.source, plan.defines, limits.architecture));
   });
+  module.def("combine", [](const nb::dict& fields, const nb::tuple& device, const std::string& family) {
+    const runtime::Limits limits = make_limits(device);
+    return compile(cuda::embedded_source("backends/cuda/hopper/kernels/combine.cu"),
+                   cuda::plan_attention(make_problem(fields), limits, {family}).defines, limits.architecture);
+  });
   module.def("sharing", [](const nb::dict& fields, const nb::tuple& device, const std::string& family) {
     const runtime::Limits limits = make_limits(device);
     AttentionProblem problem = make_problem(fields);

@@ -141,9 +141,13 @@ struct Warp {
       }
     }
     if constexpr (ALL_KEYS) {
-      char* start = address_of<ELEMENT>(p.grad_q, work.batch, work.streamed_row + query, head) + 32 * part;
-      return store_sums<ELEMENT>(p.grad_q, p.view.dim, start, work.streamed - query, p.view.dim - 16 * part,
-                                 reinterpret_cast<const float(&)[8 * EACH]>(dq), result_factor(p.view, work, 0));
+      const auto start_of = [&](int row, int column) {
+        return address_of<ELEMENT>(p.grad_q, work.batch, work.streamed_row + row, head) +
+               (16 * part + column) * ELEMENT_SIZE;
+      };
+      return store_sums<ELEMENT>(start_of, takes_vectors(p.grad_q, p.view.dim), query, work.streamed,
+                                 p.view.dim - 16 * part, reinterpret_cast<const float(&)[8 * EACH]>(dq),
+                                 result_factor(p.view, work, 0));
     }
     float* patches = patch_at(p.row_tiles, row_tile_of(head) + u32(query) / kMmaRows, DIM, 2 * part);
 #pragma unroll

@@ -31,24 +31,25 @@ FV_INLINE float result_factor(const AttentionParams& p, const WorkTile& work, in
   return work.bad ? not_a_number() : result == 0 ? p.scale : p.dropout.keep_scale;
 }
 
-// For a whole warp. Stores the first `rows` rows and `count` columns of a row tile, times `factor`. `start` is where
-// its first element goes in `array`, which has `columns` and takes pairs. With HEADS_APART, they are added to it.
-template <int DTYPE, int M>
-FV_INLINE void store_sums(const Array& array, int columns, char* start, int rows, int count, const float (&sums)[M],
+// For a whole warp. Stores the row tile that starts at `row`, times `factor`, as far as there are `rows` and `count`
+// columns. `start_of(row, column)` is where an element goes. That memory takes pairs, and perhaps `vectors`. With
+// HEADS_APART, the sums are added to it.
+template <int DTYPE, int M, class Start>
+FV_INLINE void store_sums(Start start_of, bool vectors, int row, int rows, int count, const float (&sums)[M],
                           float factor) {
   constexpr int SIZE = size_of(DTYPE);
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const int row = threadIdx.x % 32 / 4 + 8 * r, present = row < rows ? count : 0;
-    char* to = start + row * array.row_stride * SIZE;
-    if (SIZE == 2 && takes_vectors(array, columns)) {
-      store_row_in_vectors<DTYPE>(to, sums, r, factor, present);
+    const int own = row + threadIdx.x % 32 / 4 + 8 * r;
+    // Other passes write too little to gain, and have no registers to spare.
+    if (ALL_KEYS && SIZE == 2 && vectors) {
+      store_row_in_vectors<DTYPE>(start_of(own, 0), sums, r, factor, own < rows ? count : 0);
       continue;
     }
-    to += first_column() * SIZE;
+    char* to = start_of(own, first_column());
 #pragma unroll
     for (int i = 2 * r; i < M; i += 4) {
-      if (first_column() + column_of(i) >= present) continue;
+      if (own >= rows || first_column() + column_of(i) >= count) continue;
       if constexpr (HEADS_APART) {
         asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to + column_of(i) * SIZE), "f"(sums[i] * factor),
                      "f"(sums[i + 1] * factor));
@@ -65,8 +66,10 @@ FV_INLINE void store_sums(const Array& array, int columns, char* start, int rows
 template <int DTYPE, int M>
 FV_INLINE void store_row_tile(const PassParams& p, const WorkTile& work, int result, int row, int column, int count,
                               const float (&sums)[M]) {
-  const Array& array = p.results[result];
-  char* start = address_of<DTYPE>(array, work.batch, work.first_row + row, own_head(p, work)) +
-                (work.split * p.split_strides[result] + column) * size_of(DTYPE);
-  store_sums<DTYPE>(array, column + count, start, work.stored - row, count, sums, result_factor(p.view, work, result));
+  const float factor = result_factor(p.view, work, result);
+  const auto start_of = [&](int own, int first) {
+    return address_of<DTYPE>(p.results[result], work.batch, work.first_row + own, own_head(p, work)) +
+           (work.split * p.split_strides[result] + column + first) * size_of(DTYPE);
+  };
+  store_sums<DTYPE>(start_of, takes_vectors(p.results[result], column + count), row, work.stored, count, sums, factor);
 }

@@ -1,11 +1,11 @@
 // The work tiles of a backward pass, and the order in which one walks the streamed rows.
 //
 // Macros, beside those of block_mask.cuh:
-//   BY_KEYS   whether this is the pass over keys; see PassParams
-//   ALL_KEYS  whether its tiles have room for all of a sequence's keys; 0 if absent
+//   BY_KEYS      whether this is the pass over keys; see PassParams
+//   ALL_KEYS     whether its tiles have room for all of a sequence's keys; 0 if absent
 //   HEADS_APART  see PassParams; 0 if absent
-//   OWN_ROWS  in a tile
-//   BLOCK_N   streamed rows in a block
+//   OWN_ROWS     in a tile
+//   BLOCK_N      streamed rows in a block
 #pragma once
 
 #include "backends/cuda/common/kernels/backward/params.h"
@@ -84,7 +84,7 @@ FV_INLINE WorkTile key_work_tile(const PassParams& pass, TileIndex at) {
   const int live = row < key_start || bad ? 0 : min(stored, key_end - row), position = first - offset;
   const bool stores_dq = ALL_KEYS && row == key_start;  // It then takes even the queries that see nothing.
   const int first_query = stores_dq ? 0 : max(position - p.window_left, 0) / kMmaRows * kMmaRows;
-  const int end = stores_dq ? queries : live > 0 ? min(queries, position + live + p.window_right) : 0;
+  const int end = stores_dq ? queries : min(queries, position + live + p.window_right);
   WorkTile work = {t.batch,
                    int(at.batch_head % p.head_groups),
                    t.first_q + first,
@@ -95,7 +95,7 @@ FV_INLINE WorkTile key_work_tile(const PassParams& pass, TileIndex at) {
                    t.first_row_tile + first_query / kMmaRows,
                    t.first_k + first_query,
                    first_query,
-                   max(end - first_query, 0)};
+                   live > 0 || stores_dq ? max(end - first_query, 0) : 0};
   work.bad = bad;
   if (BLOCK_MASK) work.first_word = 2 * first_entry(pass.block_mask, p, t.batch, 0, at.rank);
   return work;
