@@ -56,6 +56,7 @@ class Fastest:
 
 
 _LLAMA, _FLEX, _FUNCTIONS = "a Llama .*", "options against FlexAttention", "score and mask functions"
+_MODELS = "real models' shapes( backward)?, burst"
 _MASKS, _BIAS = "^(?!.*bias)", "bias"
 
 
@@ -71,8 +72,12 @@ def _patched(work: str, machine: str, only: str) -> Recorded:
     return Recorded(work, "torch, without `patch()`", machine, r"whole models under patch\(\)", only)
 
 
+def _chosen(work: str, peer: str, only: str) -> Recorded:
+    return Recorded(work, peer, "h100", "chosen keys", only)
+
+
 def _eight_bits(work: str, peer: str, title: str) -> Recorded:
-    return Recorded(work, peer, "h200", f"8 bits {title}, burst")
+    return Recorded(work, peer, "h100", f"8 bits {title}, burst")
 
 
 _README: list[Recorded | Fastest] = [
@@ -80,17 +85,20 @@ _README: list[Recorded | Fastest] = [
     _vllm("The same: prompts of 64k tokens", "long"),
     _vllm("The same: prompts of 64k tokens, with 8-bit attention", "long, 8bit"),
     _vllm("The same: 128 chats", "chat"),
-    _patched("H200, a compiled step of Wan 1.3B at 32k tokens", "h200", "^Wan.*bfloat16$"),
-    _patched("The same, with 8-bit attention", "h200", "^Wan.*8 bits$"),
-    _patched("H200, ViT-B/16 at batch 256", "h200", "^ViT"),
-    _patched("H200, MiniLM at batch 1", "h200", "^MiniLM"),
+    _patched("H100, a compiled step of Wan 1.3B at 32k tokens", "h100", "^Wan.*bfloat16$"),
+    _patched("The same, with 8-bit attention", "h100", "^Wan.*8 bits$"),
+    _patched("H100, ViT-B/16 at batch 256", "h100", "^ViT"),
+    _patched("H100, MiniLM at batch 1", "h100", "^MiniLM"),
     _patched("CPU with AMX, ViT-B/16 at batch 256", "h100-host", "^ViT"),
     Recorded("H100, a whole 1B Llama, training", "torch SDPA", "h100", _LLAMA, "training"),
     Recorded("H100, a whole 1B Llama, decoding", "torch SDPA", "h100", _LLAMA, "decoding"),
-    _eight_bits("H200, 8-bit attention at 16k tokens", "torch SDPA with cuDNN, in bfloat16", "at 16k.*"),
+    _eight_bits("H100, 8-bit attention at 16k tokens", "torch SDPA with cuDNN, in bfloat16", "at 16k.*"),
     Fastest("H100, bfloat16, forward", "forward"),
     Fastest("H100, bfloat16, backward", "backward"),
     Recorded("H100, bfloat16, both passes", "torch SDPA with cuDNN", "h100", "hopper( backward)?, burst"),
+    Recorded(
+        "H100, real models' shapes without a window, both passes", "torch SDPA", "h100", _MODELS, "^(?!.*window=)"
+    ),
     Recorded("H100, a window, softcap, ALiBi or documents, both passes", "FlexAttention", "h100", f"{_FLEX}.*, burst"),
     Recorded("H100, masks as functions, both passes", "FlexAttention", "h100", f"{_FUNCTIONS}(, backward)?", _MASKS),
     Recorded("H100, a learned relative bias, forward", "FlexAttention", "h100", _FUNCTIONS, _BIAS),
@@ -99,7 +107,7 @@ _README: list[Recorded | Fastest] = [
     _serving("H100, decode with a shared prefix", "FlashInfer's cascade", r"^shared \d"),
     _serving("H100, prefill from an fp8 cache", "FlashInfer", "^prefill.* fp8"),
     _serving("H100, a prefill among decodes", "FlashAttention 3", r"^mixed \d"),
-    Fastest("H100, 2,048 chosen keys of 32k, Qwen4's shape", "chosen keys, Qwen4"),
+    _chosen("H100, 2,048 chosen keys of 32k, Qwen4's shape", "vLLM's Triton kernel", "^qwen4"),
     Recorded("General family on an H100, forward", "torch SDPA with FlashAttention 2", "h100", "general, burst"),
     Recorded("General family on an H100, backward", "The same", "h100", "general backward, burst"),
     Recorded("CPU with AVX2, float32, both passes", "torch SDPA", "zen3", "cpu float32( backward)?"),
@@ -130,13 +138,15 @@ _FASTEST: list[Recorded | Fastest] = [
     _serving("Paged prefill from pages of 1", "FlashAttention 3", "^prefill.* page 1$"),
     _serving("Paged prefill from an fp8 cache", "FlashInfer", "^prefill.* fp8"),
     Recorded("Block-sparse, from a `BlockMask`", "FlashInfer, FlashAttention 4", "h100", "block-sparse .* fastest .*"),
-    Fastest("Chosen keys, Qwen4's shape", "chosen keys, Qwen4"),
-    Fastest("Chosen keys, MLA", "chosen keys, MLA"),
+    _chosen("Chosen keys, Qwen4's shape", "vLLM's Triton kernel", "^qwen4"),
+    _chosen("Chosen keys, MLA", "FlashMLA", "^mla"),
 ]
 
 _H100 = [
     Recorded("Forward", "SDPA, cuDNN", "h100", "hopper, burst"),
     Recorded("Backward", "SDPA, cuDNN", "h100", "hopper backward, burst"),
+    Recorded("The shapes of real models, forward", "SDPA", "h100", "real models' shapes, burst"),
+    Recorded("The same, backward", "SDPA", "h100", "real models' shapes backward, burst"),
     Recorded("Heads of 512, forward", "SDPA", "h100", "dim 512, burst"),
     Recorded("ViT shapes", "SDPA", "h100", "vit, burst"),
     Recorded("ViT shapes in float32", "SDPA", "h100", "float32, burst"),
@@ -164,6 +174,13 @@ _INTEGERS = [
     for name in ("int8", "int4")
 ]
 
+_CHOSEN = [
+    _chosen("Decode of 64 sequences, MLA with 16 heads", "Only reading the chosen keys", "^decode"),
+    _chosen("Backward, Qwen4's shape", "foveal's forward", "^backward qwen4"),
+    _chosen("Backward, MLA with 16 heads", "foveal's forward", "^backward mla"),
+    _chosen("The same choices among 320k keys", "foveal, among 32k", "^320k"),
+]
+
 _EIGHT_BITS = [
     _eight_bits("16k tokens, heads of 64 and 128", "SDPA, cuDNN", "at 16k"),
     _eight_bits("The same, heads of 256", "SDPA, cuDNN", "at 16k, dim 256"),
@@ -173,11 +190,11 @@ _EIGHT_BITS = [
 ]
 
 _PATCHED = [
-    _patched("H200, Wan 1.3B, a compiled step at 32,760 tokens", "h200", "^Wan.*bfloat16$"),
-    _patched('The same, with `precision="8bit"`', "h200", "^Wan.*8 bits$"),
-    _patched("H200, ViT-B/16, batch 256", "h200", "^ViT"),
-    _patched("H200, MiniLM, one sentence of 32 tokens", "h200", "^MiniLM.* bfloat16"),
-    _patched("The same in float32", "h200", "^MiniLM.* float32"),
+    _patched("H100, Wan 1.3B, a compiled step at 32,760 tokens", "h100", "^Wan.*bfloat16$"),
+    _patched('The same, with `precision="8bit"`', "h100", "^Wan.*8 bits$"),
+    _patched("H100, ViT-B/16, batch 256", "h100", "^ViT"),
+    _patched("H100, MiniLM, one sentence of 32 tokens", "h100", "^MiniLM.* bfloat16"),
+    _patched("The same in float32", "h100", "^MiniLM.* float32"),
     _patched("Xeon with AMX on 16 threads, ViT-B/16, batch 256", "h100-host", "^ViT"),
     _patched("That Xeon, MiniLM, one sentence of 32 tokens", "h100-host", "^MiniLM.* bfloat16"),
     _patched("The same in float32", "h100-host", "^MiniLM.* float32"),
@@ -233,6 +250,7 @@ TABLES: dict[str, tuple[Sequence[str], Sequence[Recorded | Fastest]]] = {
     "vllm": (("Work", "foveal", "Peer", "Ratio"), _VLLM),
     "fastest": (_BRIEF, _FASTEST),
     "integers": (_BRIEF, _INTEGERS),
+    "chosen": (_BRIEF, _CHOSEN),
     "8bit": (_FULL, _EIGHT_BITS),
     "h100": (_FULL, _H100),
     "patched": (("Work", "foveal", "Ratio"), _PATCHED),
