@@ -147,6 +147,7 @@ _H100 = [
     Recorded("Backward", "SDPA, cuDNN", "h100", "hopper backward, burst"),
     Recorded("The shapes of real models, forward", "SDPA", "h100", "real models' shapes, burst"),
     Recorded("The same, backward", "SDPA", "h100", "real models' shapes backward, burst"),
+    Recorded("Both, but for those that SDPA takes as a mask", "SDPA", "h100", _MODELS, "^(?!.*(window=|short turn))"),
     Recorded("Heads of 512, forward", "SDPA", "h100", "dim 512, burst"),
     Recorded("ViT shapes", "SDPA", "h100", "vit, burst"),
     Recorded("ViT shapes in float32", "SDPA", "h100", "float32, burst"),
