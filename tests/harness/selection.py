@@ -37,7 +37,8 @@ def _repeats_another(item, backend):
     if backend.name == "cpu-avx2_no_vnni":  # It differs from avx2 only in how it reads integer caches.
         return True
     alike = {backend.name, CPU_BACKENDS[0].name} <= _AVX512 and "8bit" not in item.path.name
-    return alike and _parameters(item).get("dtype") in (torch.float32, torch.float16)
+    draws_dtypes = item.path.name == "test_properties.py" and "dtype" not in _parameters(item)
+    return alike and (draws_dtypes or _parameters(item).get("dtype") in (torch.float32, torch.float16))
 
 
 def _too_costly(item, backend):
@@ -85,6 +86,15 @@ def _in_turns(cases):
     return [case[_digit_sum(index, len(case)) % len(case) if case[1:] else 0] for index, case in enumerate(cases)]
 
 
+def _spare_compiles(items):
+    """Every second case of each test of CUDA's machine code. Each takes seconds."""
+    tests = defaultdict(list)
+    for item in items:
+        if item.path.name == "test_cuda_compile.py":
+            tests[item.function].append(item)
+    return {item for cases in tests.values() if len(cases) > 2 for item in cases[1::2]}
+
+
 def affordable(items):
     chosen, tests = [], defaultdict(lambda: defaultdict(list))
     for item in items:
@@ -99,4 +109,4 @@ def affordable(items):
     for (_, backend), by_name in tests.items():
         cases = list(by_name.values())
         chosen += _in_turns(_simulated(cases) if backend is SIMULATOR else cases)
-    return {item for item in chosen if not _repeats_another(item, _backend(item))}
+    return {item for item in chosen if not _repeats_another(item, _backend(item))} - _spare_compiles(chosen)

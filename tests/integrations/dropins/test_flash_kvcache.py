@@ -178,7 +178,10 @@ def test_an_append_outside_the_cache_writes_nothing(addressing, name, values):
     assert_identical(arguments, before)
 
 
-@pytest.mark.parametrize("addressing", ADDRESSING)
+@pytest.mark.parametrize(
+    "addressing",
+    [x if x in ("indexed_and_padded", "paged") else pytest.param(x, marks=pytest.mark.exhaustive) for x in ADDRESSING],
+)
 def test_one_compiled_graph_serves_all_lengths(addressing):
     torch.compiler.reset()
     compiled = torch.compile(flash_attn_with_kvcache, fullgraph=True, dynamic=True, backend="aot_eager")
