@@ -89,8 +89,6 @@ struct Paging {
   CacheForm k, v;
   /// Whether to look for sequences whose tables begin alike, and read those pages once. Never with `deterministic`.
   bool share_prefixes = false;
-  /// A GPU takes a packed batch in two passes, each of which has only the sequences with this many queries.
-  int64_t least_queries = 0, most_queries = kMaxLength;
 
   /// Only for memory on the host.
   int64_t block(int64_t batch, int64_t column) const {
@@ -155,6 +153,8 @@ struct AttentionProblem {
   std::optional<Paging> paging;
   /// Set only for a backward pass, or for a paged call, where no sequence's result may then depend on another's.
   bool deterministic = false;
+  /// A GPU may take a packed batch in two passes, each of which has only the sequences with this many queries.
+  int64_t least_queries = 0, most_queries = kMaxLength;
   Selection selection;     ///< Only set by a GPU back end, to narrow a pass of its own
   uint32_t fault_tag = 0;  ///< See Route::fault_tag
 

@@ -18,37 +18,48 @@ inline int64_t count_batch_heads(const AttentionProblem& problem, int64_t pack) 
 /// The tiles of one such pair. For a packed batch, the most that there can be.
 inline int64_t tiles_per_head(const AttentionProblem& problem, int64_t pack, int tile_rows) {
   if (!problem.packed()) return ceil_div(problem.seq_q * pack, tile_rows);
-  const auto& paging = problem.paging;
-  const int64_t sequences =
-      std::min(problem.seq_q / (paging ? std::max<int64_t>(paging->least_queries, 1) : 1), problem.batch + 2);
-  return sequences +
-         std::min(problem.seq_q, sequences * (paging ? paging->most_queries : kMaxLength)) * pack / tile_rows;
+  const int64_t sequences = std::min(problem.seq_q / std::max<int64_t>(problem.least_queries, 1), problem.batch + 2);
+  return sequences + std::min(problem.seq_q, sequences * problem.most_queries) * pack / tile_rows;
+}
+
+/// Of a sequence, on average.
+inline int64_t mean_queries(const AttentionProblem& problem) {
+  return problem.seq_q / (problem.packed() ? std::max<int64_t>(problem.batch, 1) : 1);
+}
+inline int64_t mean_keys(const AttentionProblem& problem) {
+  return problem.seq_k / (problem.cu_seqlens_k ? std::max<int64_t>(problem.batch, 1) : 1);
 }
 
 /// The most keys that a query is likely to see.
 inline int64_t typical_keys(const AttentionProblem& problem) {
-  const int64_t keys = problem.cu_seqlens_k ? problem.seq_k / std::max<int64_t>(problem.batch, 1) : problem.seq_k;
+  const int64_t keys = mean_keys(problem);
   const int64_t chosen = problem.chosen ? problem.chosen->count * problem.chosen->block : keys;
   return std::min({keys, chosen, problem.window_left + problem.window_right + 1});
 }
 
-/// Calls `pass` with the problem, or for a paged one with each of its parts: the sequences with up to `few` queries,
-/// which are bound by reading the keys, and then any others.
+/// Calls `pass` with the sequences that have up to `few` queries, and then with any others.
+template <class Pass>
+void for_short_and_long(const AttentionProblem& problem, int64_t few, const Pass& pass) {
+  AttentionProblem part = problem;
+  part.most_queries = few;
+  pass(part);
+  if (problem.seq_q <= few) return;
+  part.least_queries = few + 1;
+  part.most_queries = kMaxLength;
+  pass(part);
+}
+
+/// Calls `pass` with the problem, or for a paged one with each of its parts, since few queries are bound by reading the
+/// keys.
 template <class Pass>
 void for_each_pass(const AttentionProblem& problem, int64_t few, const Pass& pass) {
   const bool one_prompt = problem.batch == 1 && problem.seq_q > few && !problem.deterministic;
   if (!problem.paging || one_prompt) return pass(problem);
-  AttentionProblem part = problem;
-  part.paging->most_queries = few;
-  pass(part);
-  if (problem.seq_q <= few) return;
-  part.paging->least_queries = few + 1;
-  part.paging->most_queries = kMaxLength;
-  pass(part);
+  for_short_and_long(problem, few, pass);
 }
 
 inline bool is_pass_of_few_queries(const AttentionProblem& problem) {
-  return problem.paging && problem.paging->most_queries < kMaxLength;
+  return problem.paging && problem.most_queries < kMaxLength;
 }
 
 /// The rows that a tile can expect to find in a sequence.
@@ -57,7 +68,7 @@ inline int64_t typical_rows(const AttentionProblem& problem, int64_t pack) {
   if (is_pass_of_few_queries(problem)) {
     // A batch that divides evenly is likely to be speculative decoding, and any other to have single queries.
     const int64_t each = problem.seq_q / sequences;
-    const bool even = each * sequences == problem.seq_q && each <= problem.paging->most_queries;
+    const bool even = each * sequences == problem.seq_q && each <= problem.most_queries;
     return even && !problem.deterministic ? each * pack : pack;
   }
   if (problem.paging) return kMaxLength;

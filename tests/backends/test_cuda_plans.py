@@ -8,7 +8,7 @@ import torch
 
 import foveal
 from foveal import _core
-from harness.accuracy import assert_identical, check_attention
+from harness.accuracy import assert_identical, check_attention, check_varlen
 from harness.gradients import check_gradients
 from harness.options import EVERYTHING, make_options
 
@@ -104,6 +104,22 @@ def test_many_short_sequences(gpu, names, seq_q, seq_k, dim, kv_heads):
     assert_plan(gpu, f"x{max(16, 1 << (seq_k - 1).bit_length())}", "general")
     check_gradients(gpu, q, k, v, lse=True, **options)
     assert_plan(gpu, "fused backward", "general")
+
+
+@pytest.mark.parametrize(
+    ("names", "longest", "dim", "kv_heads"),
+    [("plain", 30, 32, 16), ("causal+dropout", 90, 64, 8), ("window+sinks", 110, 80, 16)],
+)
+def test_short_packed_sequences_have_a_pass_of_their_own(gpu, names, longest, dim, kv_heads):
+    """Long ones lie among them, and some rows are in no sequence."""
+    lengths = [70, 700, 64, 65, *(i * 37 % longest for i in range(260)), 3]
+    keys = [*lengths[:5], 300, *lengths[6:]]
+    q, k, v, *boundaries = gpu.packed(torch.bfloat16, lengths, keys, heads=16, kv_heads=kv_heads, dim=dim)
+    inputs = q, k, v, *(x[1:-1] for x in boundaries)
+    options = make_options(gpu, names, q, k, len(lengths) - 2)
+    check_varlen(gpu, *inputs, **options)
+    assert_plan(gpu, " 128x64")
+    check_gradients(gpu, *inputs, **options)
 
 
 @pytest.mark.parametrize(

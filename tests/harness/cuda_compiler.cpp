@@ -66,7 +66,7 @@ void add_paging(AttentionProblem& p, const nb::tuple& cache) {
   const auto page = nb::cast<int64_t>(cache[1]);
   p.k.dtype = p.v.dtype = stored;
   Paging& paging = p.paging.emplace(Paging{.blocks = 1, .page = page, .k = {.group = p.dim}, .v = {.group = p.dim_v}});
-  if (p.seq_q <= cuda::kFewQueries) paging.most_queries = cuda::kFewQueries;
+  if (p.seq_q <= cuda::kFewQueries) p.most_queries = cuda::kFewQueries;
   if (stored == DType::uint8) {
     const Format format = name == "int8" ? Format::int8 : Format::int4;
     paging.k.integers = paging.v.integers = format;

@@ -33,15 +33,20 @@ std::string launch_pass(Call& call, const AttentionProblem& pass, const Plan& pl
 /// Likewise. Sequences that the device finds unfit for 8 bits get the `usual` plan.
 std::string launch_8bit(Call& call, AttentionProblem pass, EightBitPlan& plan, const Plan& usual,
                         const Overrides& overrides) {
-  if (plan.device_decides) {
-    place_sequences(call, pass, plan);
-    const abi::Placement& placement = plan.placement;
-    pass.selection = {placement.marks, false, &placement.totals->tile_limits[0]};
-    launch_pass(call, pass, usual, overrides);
-    pass.selection = {placement.marks, true, &placement.totals->tile_limits[1]};
+  if (!plan.device_decides) {
+    plan.family->eight_bit.launch(call, pass, plan);
+    return describe(pass, plan) + " 8bit";
   }
+  place_sequences(call, pass, plan);
+  const abi::Placement& placement = plan.placement;
+  // One of the two usually has nothing to do, and beside the other its launches cost little.
+  pass.selection = {placement.marks, true, &placement.totals->tile_limits[1]};
+  call.enter_branch();
   plan.family->eight_bit.launch(call, pass, plan);
-  return describe(pass, plan) + (plan.device_decides ? " 8bit where faster" : " 8bit");
+  call.leave_branch();
+  pass.selection = {placement.marks, false, &placement.totals->tile_limits[0]};
+  launch_pass(call, pass, usual, overrides);
+  return describe(pass, plan) + " 8bit where faster";
 }
 
 /// `whole` is the caller's problem.
@@ -61,11 +66,15 @@ void run_passes(Call& call, const AttentionProblem& whole, const AttentionProble
   // With chosen keys, a prompt's tiles are much like a decode's, so one pass takes them all.
   if (problem.chosen && (problem.deterministic || problem.seq_q > kFewQueries)) return run_pass(call, whole, problem);
   // Decodes are bound by memory and a prefill by arithmetic, so the two passes of a mixed batch run at the same time.
-  for_each_pass(problem, kFewQueries, [&](const AttentionProblem& pass) {
-    if (runs_beside_prefill(pass, call.limits())) call.enter_branch();
+  // So do those of mostly short sequences, where the second often has nothing to do.
+  const auto run = [&](const AttentionProblem& pass) {
+    if (runs_beside_prefill(pass, call.limits()) || (pass.packed() && has_many_short_rows(pass, call.limits())))
+      call.enter_branch();
     run_pass(call, whole, pass, rotates);
     call.leave_branch();
-  });
+  };
+  repays_short_pass(problem, call.limits()) ? for_short_and_long(problem, kFewQueries, run)
+                                            : for_each_pass(problem, kFewQueries, run);
   call.join();
 }
 

@@ -122,6 +122,9 @@ class Backward {
     }
     const int64_t row_tiles = per_head * problem_.heads, columns = round_up(problem_.dim, 16);
     return {.statistics = call_.scratch<float>((row_tiles + abi::kIdleRowTiles) * abi::kRowTileFloats),
+            .addends = plan_.keys.takes_addends
+                           ? call_.scratch<char>((row_tiles + abi::kIdleRowTiles) * abi::kRowTileAddendBytes)
+                           : nullptr,
             .sums = plan_.keys.adds_dq && !plan_.keys.all_keys
                         ? call_.scratch<float>(row_tiles * abi::kMmaRows * columns)
                         : nullptr,

@@ -30,7 +30,7 @@ AttentionProblem shared_view(const AttentionProblem& problem) {
 Plan plan_shared_tiles(const AttentionProblem& problem, const runtime::Limits& limits, const Overrides& overrides) {
   AttentionProblem view = shared_view(problem);
   const auto with_rows = [&](int64_t rows) -> const AttentionProblem& {
-    view.seq_q = view.paging->most_queries = std::max<int64_t>(rows / (problem.heads / problem.kv_heads), 1);
+    view.seq_q = view.most_queries = std::max<int64_t>(rows / (problem.heads / problem.kv_heads), 1);
     return view;
   };
   const Request request = {with_rows(kGroupRows), limits, overrides.tiles, /*forced=*/true};

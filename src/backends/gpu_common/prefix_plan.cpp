@@ -34,7 +34,7 @@ bool may_share_prefixes(const AttentionProblem& problem) {
 PrefixPlan plan_prefixes(const AttentionProblem& problem, const PrefixTiling& tiling) {
   const Paging& paging = *problem.paging;
   const int64_t batch = problem.batch, tokens = problem.packed() ? problem.seq_q : batch;
-  const int64_t queries = std::min(most_queries(problem), paging.most_queries);
+  const int64_t queries = std::min(most_queries(problem), problem.most_queries);
   const int64_t own_slots = std::min(tokens, batch * queries);
   // The later levels have room for a few queries of each sequence.
   constexpr int64_t kNestedQueries = 4;
@@ -70,7 +70,7 @@ PrefixPlan plan_prefixes(const AttentionProblem& problem, const PrefixTiling& ti
                  .tile_rows = tiling.tile_rows,
                  .places = static_cast<int>(places),
                  .side_by_side = tiling.side_by_side && runs == 1,
-                 .pass_queries = static_cast<int>(paging.most_queries),
+                 .pass_queries = static_cast<int>(problem.most_queries),
                  .most_own_slots = static_cast<int>(own_slots),
                  .most_members = static_cast<int>(members),
                  .links = reserve(batch, sizeof(abi::PrefixLink)),

@@ -28,7 +28,7 @@ int64_t count_tasks(const TokenProblem& problem, int heads_per_task) {
 }
 
 /// In the split layout a column of values runs along its page. Stores then fill their sectors only if a SIMD group has
-/// many neighbouring tokens, and so few lanes for each.
+/// many neighbouring tokens, and so few lanes for each. It then takes one head, whose part of a page it fills at once.
 bool writes_prompt_by_column(const TokenProblem& problem) {
   constexpr int64_t kPrompt = 512;
   const auto by_column = [](const HeadStream& stream) { return stream.cache && stream.cache->view.strides[1] == 1; };
@@ -61,7 +61,8 @@ TokenPlan plan_tokens(const TokenProblem& problem, bool backward) {
     if (stream.cache && is_fp8(stream.cache->format)) mantissa = stream.cache->format == Format::fp8_e4m3 ? 3 : 2;
   }
   // A norm's rounding depends on the lanes, and must not on the number of tokens.
-  const int lanes = !norm && writes_prompt_by_column(problem) ? 4 : abi::kSimdLanes;
+  const bool by_column = !norm && writes_prompt_by_column(problem);
+  const int lanes = by_column ? 2 : abi::kSimdLanes;
   plan.lane_shift = std::bit_width(static_cast<unsigned>(std::min<int64_t>(units, lanes) - 1));
   plan.rounds = static_cast<int>(ceil_div(units, int64_t{lanes}));
 
@@ -69,7 +70,7 @@ TokenPlan plan_tokens(const TokenProblem& problem, bool backward) {
   // GPU.
   constexpr int kMostHeads = 16;
   constexpr int64_t kLeastLanes = 1 << 15;
-  const int most = integers || (norm && plan.rounds > 1 && !backward) ? 1 : kMostHeads;
+  const int most = integers || by_column || (norm && plan.rounds > 1 && !backward) ? 1 : kMostHeads;
   while (plan.heads_per_task < most &&
          (problem.tokens() * count_tasks(problem, 2 * plan.heads_per_task)) << plan.lane_shift >= kLeastLanes) {
     plan.heads_per_task *= 2;

@@ -232,6 +232,27 @@ TEST(CudaPlan, ManyShortSequencesGetManySmallCtas) {
   }
 }
 
+TEST(CudaPlan, OnlyMostlyShortPackedSequencesGetAPassOfSmallCtas) {
+  AttentionProblem p = problem_of(DType::bfloat16, 64, 64, 24000, 24000);
+  p.cu_seqlens_q.data = p.cu_seqlens_k.data = memory;
+  p.batch = 100;
+  EXPECT_FALSE(repays_short_pass(p, kH100));
+  p.batch = 1000;
+  p.kv_heads = p.heads;
+  EXPECT_TRUE(repays_short_pass(p, kH100));
+  std::vector<std::string> kernels;
+  for_short_and_long(p, kFewQueries, [&](const AttentionProblem& pass) { kernels.push_back(kernel_for(pass)); });
+  EXPECT_THAT(kernels, testing::ElementsAre("cuda general bfloat16 32x32", "cuda hopper bfloat16 128x64"));
+}
+
+TEST(CudaPlan, TheGeneralFamilyHasASecondStageWhereThatCostsNoCta) {
+  const auto stages = [](int dim, const runtime::Limits& limits) {
+    return plan_attention(problem_of(DType::bfloat16, dim, dim), limits, {.family = "general"}).defines.text();
+  };
+  for (const int dim : {64, 96, 128}) EXPECT_THAT(stages(dim, kA100), HasSubstr("STAGES=2")) << dim;
+  EXPECT_THAT(stages(64, kRtx4090), HasSubstr("STAGES=1"));
+}
+
 TEST(CudaPlan, DecodingSharesKeysAmongHeadsAndSplitsThemAmongProcessors) {
   const Plan plan = plan_attention(problem_of(DType::bfloat16, 128, 128, 1, 65536), kH100);
   EXPECT_EQ(plan.pack, 4);

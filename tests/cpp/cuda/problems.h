@@ -34,7 +34,7 @@ inline AttentionProblem problem_of(DType dtype, int64_t dim, int64_t dim_v, int6
 inline AttentionProblem paged(AttentionProblem p, DType stored, int64_t page = 16) {
   p.k.dtype = p.v.dtype = stored;
   p.paging = {.blocks = 9, .page = page, .k = {.group = p.dim}, .v = {.group = p.dim_v}};
-  if (p.seq_q <= kFewQueries) p.paging->most_queries = kFewQueries;
+  if (p.seq_q <= kFewQueries) p.most_queries = kFewQueries;
   return p;
 }
 

@@ -12,12 +12,8 @@ AttentionProblem decodes(DType dtype = DType::bfloat16, int64_t dim = 128) {
   AttentionProblem p{
       .dtype = dtype, .batch = 64, .seq_q = 1, .seq_k = 8192, .heads = 32, .kv_heads = 8, .dim = dim, .dim_v = dim};
   p.q = p.k = p.v = p.out = contiguous(memory, dtype, 64, 16, 32, dim);
-  p.paging = {.blocks = 9,
-              .page = 16,
-              .k = {.group = dim},
-              .v = {.group = dim},
-              .share_prefixes = true,
-              .most_queries = kFewQueries};
+  p.paging = {.blocks = 9, .page = 16, .k = {.group = dim}, .v = {.group = dim}, .share_prefixes = true};
+  p.most_queries = kFewQueries;
   return p;
 }
 

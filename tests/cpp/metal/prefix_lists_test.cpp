@@ -57,8 +57,8 @@ class PrefixLists : public testing::Test {
     problem.paging = {.table = {table_.data(), DType::int32, kPages, 0, 0, 1},
                       .seq_lens = {lengths_.data(), false, 1},
                       .page = kPage,
-                      .share_prefixes = true,
-                      .most_queries = 64};
+                      .share_prefixes = true};
+    problem.most_queries = 64;
     EXPECT_TRUE(may_share_prefixes(problem));
     PrefixTiling tiling = kTiling;
     tiling.side_by_side = side_by_side_;

@@ -43,7 +43,7 @@ inline AttentionProblem paged_of(const ProblemSizes& s, int64_t slots, DType dty
                     .page = kPage,
                     .k = {kPage * problem.k.row_stride, s.dim},
                     .v = {kPage * problem.v.row_stride, s.dim_v}};
-  if (s.seq_q == 1) problem.paging->most_queries = 16;
+  if (s.seq_q == 1) problem.most_queries = 16;
   return problem;
 }
 

@@ -73,6 +73,15 @@ def test_huge_scores_are_recomputed_exactly(backend, size, dtype):
     check_finite(backend, q, k, v, scale=size, frozen=["q", "k"] if dtype == torch.float16 else [])
 
 
+@dtypes(torch.bfloat16, torch.float16)
+def test_neighbouring_queries_with_scores_of_every_size(backend, dtype):
+    """A kernel may treat small and huge row maxima apart. Here a block has both, and some near the change."""
+    q, k, v = backend.qkv(dtype, **SIZES)
+    k[..., 0] = 16
+    q[..., 0] = backend.tensor([0, 3, -40, 1300, -1400, 1450, 9000] * 10)[:, None]
+    check_finite(backend, q, k, v, causal=True)
+
+
 @with_dtypes("profile", PROFILES)
 def test_the_maximum_moves_along_the_row(backend, profile, dtype):
     check_finite(backend, *inputs_with_scores(backend, dtype, 40, PROFILES[profile](torch.arange(520))), causal=True)

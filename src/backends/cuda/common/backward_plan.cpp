@@ -17,7 +17,7 @@ int64_t count_splits(const BackwardProblem& problem, const runtime::Limits& limi
   const int64_t places = int64_t{limits.processors} * pass.resident * (tiles_differ_by_position(view) ? 2 : 1);
   const int64_t rows = typical_keys(view) * (problem.heads / view.heads);
   const int64_t splits = std::max<int64_t>(std::min(places / std::max<int64_t>(work_tiles, 1), rows / kLeastRows), 1);
-  return rows - rows / splits >= kLeastSaved && !pass.heads_apart ? splits : 1;
+  return rows - rows / splits >= kLeastSaved ? splits : 1;
 }
 
 }  // namespace

@@ -19,7 +19,8 @@ struct Pass : Plan {
   bool paired = false;    ///< Whether its threads are two rows, of which one sums dK and the other dV
   /// Whether each query head of a group has work tiles of its own, which add to dK and dV atomically
   bool heads_apart = false;
-  bool partial = false;  ///< Whether its results go through float32 scratch
+  bool takes_addends = false;  ///< See kernels/backward/addends.cuh.
+  bool partial = false;        ///< Whether its results go through float32 scratch
 };
 
 struct BackwardPlan {

@@ -22,9 +22,7 @@ bool device_decides(const AttentionProblem& problem) {
 float wave_penalty(const Request& request, const EightBitDesign& design) {
   const AttentionProblem& problem = request.problem;
   const int64_t tiles = count_tiles(problem, design), wave = int64_t{request.limits.processors} * design.resident;
-  const bool triangle =
-      problem.window_right < kUnbounded && problem.window_left >= problem.seq_q && 2 * problem.seq_q > problem.seq_k;
-  if (triangle || problem.packed() || tiles <= wave) return 1;
+  if (is_triangle(problem) || problem.packed() || tiles <= wave) return 1;
   return static_cast<float>(round_up(tiles, wave)) / static_cast<float>(tiles);
 }
 
@@ -147,7 +145,7 @@ bool has_aligned_vectors(const AttentionProblem& problem) {
 
 Reason why_not_8bit(const Request& request, const EightBitDesign& design) {
   const AttentionProblem& problem = request.problem;
-  if (is_pass_of_few_queries(problem) || is_decoding(problem) || (problem.paging && !problem.packed())) {
+  if (problem.most_queries <= kFewQueries || is_decoding(problem) || (problem.paging && !problem.packed())) {
     return request.refuse("gains nothing with few queries, which are bound by reading the keys");
   }
   if (Reason reason = why_not_options(request)) return reason;

@@ -22,6 +22,16 @@ bool should_round_to_half(const AttentionProblem& problem) {
          problem.seq_k > 0 && !problem.paging && !problem.chosen;
 }
 
+bool repays_short_pass(const AttentionProblem& problem, const runtime::Limits& limits) {
+  constexpr int64_t kLeastRows = 1 << 16;  // that repay two more launches
+  AttentionProblem pass = problem;
+  pass.most_queries = kFewQueries;
+  return problem.packed() && has_many_short_rows(pass, limits) && !is_decoding(problem) &&
+         mean_queries(problem) <= kFewQueries &&
+         mean_queries(problem) * problem.heads <= 2 * kGroupRows * problem.kv_heads &&
+         problem.dim + problem.dim_v <= kNarrowColumns && problem.seq_q * problem.heads >= kLeastRows;
+}
+
 int count_residents(const Plan& plan, const runtime::Limits& limits, size_t static_bytes, int registers) {
   constexpr int kQuarters = 4, kRegistersInQuarter = 16384;  // A warp lies in one quarter of its SM.
   const int warps = kQuarters * (kRegistersInQuarter / (32 * std::min(registers, kMostRegisters)));

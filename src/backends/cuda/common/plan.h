@@ -14,6 +14,8 @@ constexpr int64_t kFewQueries = kGroupRows;
 
 /// Up to so many keys, a backward pass is bound by memory.
 constexpr int64_t kShortKeys = 128;
+/// Up to so many columns of k and v together, short sequences are fastest in small CTAs.
+constexpr int64_t kNarrowColumns = 192;
 /// What a thread can have, rounded up.
 constexpr int kMostRegisters = 256;
 
@@ -59,11 +61,20 @@ inline bool has_many_tiles(const AttentionProblem& problem, const runtime::Limit
   return problem.batch * problem.kv_heads > 2 * int64_t{limits.processors};
 }
 
-/// Whether a dense call has very many sequences that each fit one block of keys. It is bound by memory and its latency,
-/// and is fastest in small CTAs, many to an SM.
+/// Whether a call has very many sequences that each fit one block of keys, or is the pass that takes such sequences of
+/// a packed batch. It is bound by memory and its latency, and is fastest in small CTAs, many to an SM.
 inline bool has_many_short_rows(const AttentionProblem& problem, const runtime::Limits& limits) {
-  return has_many_tiles(problem, limits) && problem.seq_k <= kGroupRows && !problem.packed() && !problem.paging &&
-         !problem.chosen;
+  return has_many_tiles(problem, limits) && mean_keys(problem) <= kGroupRows && !problem.paging && !problem.chosen &&
+         (!problem.packed() || problem.most_queries <= kFewQueries);
+}
+
+/// Whether a packed batch's sequences are mostly so short that they repay such a pass. A second takes any others.
+bool repays_short_pass(const AttentionProblem& problem, const runtime::Limits& limits);
+
+/// Whether the visible scores make a triangle, as under a causal mask. Its tiles differ in length, and so fill
+/// the last wave for each other.
+inline bool is_triangle(const AttentionProblem& problem) {
+  return problem.window_right < kUnbounded && problem.window_left >= problem.seq_q && 2 * problem.seq_q > problem.seq_k;
 }
 
 /// The CTAs that an SM holds at once, if each thread takes so many registers.

@@ -55,6 +55,8 @@ runtime::Defines score_defines(const AttentionProblem& problem) {
   return defines;
 }
 
+bool scores_are_products(const AttentionProblem& problem) { return !problem.presets && !needs_true_scores(problem); }
+
 float score_unit(const AttentionProblem& problem) { return needs_true_scores(problem) ? 1 : multiplier(problem); }
 
 int mask_registers(const AttentionProblem& problem, int scores) {

@@ -9,6 +9,9 @@ namespace foveal::cuda {
 /// The dtypes and the score options.
 runtime::Defines score_defines(const AttentionProblem& problem);
 
+/// Whether a kernel holds a visible score as q . k itself, and leaves the scale to the softmax.
+bool scores_are_products(const AttentionProblem& problem);
+
 /// What the scores that a kernel holds must be multiplied by to be true scores.
 float score_unit(const AttentionProblem& problem);
 

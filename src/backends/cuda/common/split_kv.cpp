@@ -68,7 +68,7 @@ float prefill_cost(const AttentionProblem& problem, const Plan& plan) {
 }  // namespace
 
 bool runs_beside_prefill(const AttentionProblem& problem, const runtime::Limits& limits) {
-  return limits.architecture == 90 && is_pass_of_few_queries(problem) && problem.seq_q > problem.paging->most_queries &&
+  return limits.architecture == 90 && is_pass_of_few_queries(problem) && problem.seq_q > problem.most_queries &&
          !problem.deterministic;
 }
 

@@ -85,16 +85,13 @@ void list_packed_tiles(Call& call, const AttentionProblem& problem, std::span<co
                                    .seq_q = static_cast<int>(problem.seq_q),
                                    .seq_k = static_cast<int>(problem.seq_k),
                                    .owns_keys = owns_keys,
-                                   .most_queries = kMaxLength,
+                                   .least_queries = static_cast<int>(problem.least_queries),
+                                   .most_queries = static_cast<int>(problem.most_queries),
                                    .checks_table = checks_table,
                                    .window_left = static_cast<int>(problem.window_left),
                                    .marks = problem.selection.marks,
                                    .selected_mark = problem.selection.marked};
-  if (const auto& paging = problem.paging) {
-    listing.paging = to_abi(*paging);
-    listing.least_queries = static_cast<int>(paging->least_queries);
-    listing.most_queries = static_cast<int>(paging->most_queries);
-  }
+  if (problem.paging) listing.paging = to_abi(*problem.paging);
   abi::TileList* list = listing.lists;
   for (const auto& [params, tile_rows, of_keys] : requests) {
     auto* tiles = call.scratch<abi::PackedTile>(params->tiles_per_head + 1);

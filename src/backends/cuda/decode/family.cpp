@@ -42,7 +42,7 @@ Reason why_not(const Request& request) {
   if (problem.chosen) return request.refuse("takes no chosen keys");
   if (request.tiles) return request.refuse("has tiles of one size, but FOVEAL_TILES is set");
   if (has_many_short_rows(problem, request.limits))
-    return request.refuse("is slower for many rows of ", problem.seq_k, " keys");
+    return request.refuse("is slower for many rows of ", mean_keys(problem), " keys");
   if (Reason reason = warp_for(problem).why_not(request)) return reason;
   if (problem.mask || problem.dropout) return request.refuse("takes no ", problem.mask ? "mask" : "dropout");
   if (has_mask_function(problem)) return request.refuse("skips no blocks, so it leaves mask_mod to others");

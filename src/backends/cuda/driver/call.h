@@ -48,7 +48,7 @@ class Call {
     if (!is_rehearsal()) kernel.launch(launch, std::array{runtime::Argument::of(values)...});
   }
 
-  /// Once in a call: the launches up to `leave_branch` go to a stream of their own, and run beside those that follow.
+  /// The launches up to `leave_branch` go to the call's second stream, and run beside those that follow.
   /// The call's stream waits for both from `join` on, or from the call's end.
   void enter_branch();
   void leave_branch();

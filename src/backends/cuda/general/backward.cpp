@@ -162,6 +162,7 @@ class Planner {
         .add("STAGES", shape.stages)
         .add("RESIDENTS", shape.all_keys ? pass.resident : 1)
         .add("ALL_KEYS", shape.all_keys)
+        .add("PADDED", width_ != problem_.dim || width_v_ != problem_.dim_v)
         .add("OWN_IN_SHARED", shape.own_in_shared)
         .add("ALIGNED", inputs_are_aligned(problem_) && rows_are_aligned(problem_.grad_out, problem_.dim_v, 16) &&
                             (!shape.all_keys || rows_are_aligned(problem_.out, problem_.dim_v, 16)));

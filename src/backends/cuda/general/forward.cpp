@@ -21,6 +21,7 @@ constexpr int kMaxChunkColumns = 256;
 
 struct Shape {
   int warps, row_tiles, block;
+  int stages = 1;
 
   int rows() const { return 16 * warps * row_tiles; }
 };
@@ -60,7 +61,7 @@ class Planner {
         chunks_(ceil_div(static_cast<int>(problem.dim_v), kMaxChunkColumns)),
         columns_(round_up(ceil_div(static_cast<int>(problem.dim_v), chunks_), slice_of(problem))),
         pack_(heads_in_tile(problem)),
-        short_rows_(has_many_short_rows(problem, limits) && typical_rows(problem, pack_) <= 2 * kGroupRows) {}
+        short_rows_(has_many_short_rows(problem, limits) && mean_queries(problem) * pack_ <= 2 * kGroupRows) {}
 
   bool fits(Shape shape) const {
     // Queries that choose unrelated keys each multiply all the others' too, so more rows would cost more than they
@@ -86,10 +87,9 @@ class Planner {
                                                     {1, 1, 64},
                                                     {1, 1, 32},
                                                     {1, 1, 16}}};
+    const Shape small = {power_of_two(mean_queries(problem_) * pack_, 4), 1, 16 * power_of_two(mean_keys(problem_), 4)};
+    if (short_rows_ && fits(small)) return small;
     const int64_t rows = typical_rows(problem_, pack_);
-    if (const Shape shape = {power_of_two(rows, 4), 1, 16 * power_of_two(problem_.seq_k, 4)};
-        short_rows_ && fits(shape))
-      return shape;
     // One warp does all the arithmetic of so few rows, and short blocks let an SM hold more such warps.
     constexpr size_t kWantedResidents = 5;
     for (const int block : {64, 32, 16}) {
@@ -107,6 +107,7 @@ class Planner {
 
   Plan plan(Shape shape) const {
     static const runtime::Source source = embedded_source("backends/cuda/general/kernels/attention.cu");
+    shape.stages = count_stages(shape);
     Plan plan{.source = &source,
               .defines = score_defines(problem_),
               .tile_rows = shape.rows(),
@@ -116,7 +117,7 @@ class Planner {
               .pack = pack_,
               .chunks = chunks_,
               .chunk_columns = columns_};
-    plan.resident = count_residents(plan, limits_, static_bytes(shape), most_registers(shape));
+    plan.resident = residents(shape);
     split_keys(problem_, limits_, plan);
     if (problem_.chosen) {
       use_key_lists(problem_, plan);
@@ -125,7 +126,6 @@ class Planner {
       use_block_mask(plan);
     }
     if (problem_.paging) add_paged_defines(problem_, plan.defines);
-    const int q_registers = shape.row_tiles * dim_ * size_ / 8;
     plan.defines.add("DIM", dim_)
         .add("DIM_V", columns_)
         .add("WARPS", shape.warps)
@@ -133,7 +133,9 @@ class Planner {
         .add("ROW_TILES", shape.row_tiles)
         .add("BLOCK_M", shape.rows())
         .add("BLOCK_N", shape.block)
-        .add("Q_IN_REGS", size_ == 2 && shape.row_tiles == 1 && registers(shape) + q_registers <= 160 && !short_rows_)
+        .add("Q_IN_REGS", holds_queries(shape))
+        .add("STAGES", shape.stages)
+        .add("PADDED", dim_ != problem_.dim || columns_ * chunks_ != problem_.dim_v)
         .add("ALIGNED", inputs_are_aligned(problem_))
         .add("SHARED_BYTES", static_cast<int>(plan.shared_bytes));
     return plan;
@@ -147,6 +149,23 @@ class Planner {
   /// The fewest runs of 16 that hold `count`, as a power of two up to `most`.
   static int power_of_two(int64_t count, int64_t most) {
     return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(ceil_div<int64_t>(count, 16), 1, most)));
+  }
+
+  int residents(Shape shape) const {
+    return count_residents({.threads = 32 * shape.warps, .shared_bytes = shared_bytes(shape)}, limits_,
+                           static_bytes(shape), most_registers(shape));
+  }
+
+  /// A second stage, where it costs the SM no CTA. Eight warps gain nothing by it.
+  int count_stages(Shape shape) const {
+    Shape deeper = shape;
+    deeper.stages = 2;
+    const bool streams = !problem_.paging && !problem_.chosen && !short_rows_ && inputs_are_aligned(problem_);
+    return streams && shape.warps <= 4 && fits(deeper) && residents(deeper) == residents(shape) ? 2 : 1;
+  }
+
+  bool holds_queries(Shape shape) const {
+    return size_ == 2 && !short_rows_ && registers(shape) + shape.row_tiles * dim_ / 4 <= 160;
   }
 
   /// Left alone, the compiler takes registers that short rows need for more CTAs.
@@ -170,8 +189,8 @@ class Planner {
   size_t static_bytes(Shape shape) const { return problem_.paging ? sizeof(uint32_t) * 32 * shape.warps : 0; }
 
   size_t shared_bytes(Shape shape) const {
-    return static_cast<size_t>(shape.rows() + shape.block) * (dim_ * size_ + 16) +
-           static_cast<size_t>(shape.block) * (columns_ * size_ + 16);
+    const size_t key = dim_ * size_ + 16, value = columns_ * size_ + 16;
+    return shape.rows() * key + (key + value) * shape.stages * shape.block;
   }
 
   const AttentionProblem& problem_;

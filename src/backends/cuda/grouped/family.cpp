@@ -80,7 +80,7 @@ Reason why_slower(const Request& request) {
   const int columns = padded(problem.dim) + padded(problem.dim_v);
   if (is_wide(problem)) return std::nullopt;
   if (columns < 256) return request.refuse("is slower at dim ", problem.dim, " and dim_v ", problem.dim_v);
-  if (is_prefill(problem, request.limits)) return std::nullopt;
+  if (is_prefill(problem, request.limits) && !has_many_short_rows(problem, request.limits)) return std::nullopt;
   if (has_many_tiles(problem, request.limits) && typical_keys(problem) < kFewKeys && !problem.deterministic) {
     return request.refuse("is slower for many tiles of narrow heads with ", typical_keys(problem), " keys");
   }

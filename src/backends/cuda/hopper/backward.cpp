@@ -54,12 +54,18 @@ class Planner {
 
   bool can_add_dq(Shape shape) const { return !shape.paired && (dim_ <= 64 || ceil_div(dim_, 64) == shape.groups); }
 
+  /// A pair is bound by the tensor cores, and dropout comes between dP and its delta.
+  bool takes_addends(Shape shape) const {
+    return side_ == Side::keys && !shape.paired && scores_are_products(view_) && !view_.dropout;
+  }
+
   /// See kernels/backward_layout.cuh.
   std::optional<Buffers> fit_buffers(Shape shape, bool adds_dq, size_t room) const {
     constexpr size_t kPanelRow = 128, kMessages = 256, kMostStages = 4;
     const size_t row = kPanelRow * (ceil_div(dim_, 64) + ceil_div(dim_v_, 64));
     const size_t statistics = side_ == Side::keys ? sizeof(float) * abi::kRowTileFloats / abi::kMmaRows : 0;
-    const size_t stage = shape.block * (row + statistics);
+    const size_t addends = takes_addends(shape) ? abi::kRowTileAddendBytes / abi::kMmaRows : 0;
+    const size_t stage = shape.block * (row + statistics + addends);
     const size_t handed = adds_dq ? 2 * kPanelRow * shape.rows() : shape.paired ? sizeof(float) * 64 * shape.block : 0;
     for (int staging = 2; staging >= (side_ == Side::keys ? 1 : 0); --staging) {
       const size_t fixed = shape.rows() * row + handed + kPanelRow * 64 * shape.groups * staging + kMessages;
@@ -80,10 +86,12 @@ class Planner {
                .shared_bytes = buffers.bytes},
               side_,
               adds_dq};
+    pass.takes_addends = takes_addends(shape);
     pass.defines = pass_defines(view_, pass);
     pass.defines.add("DIM", dim_)
         .add("DIM_V", dim_v_)
         .add("GROUPS", shape.groups)
+        .add("ADDENDS", pass.takes_addends)
         .add("PAIRED", shape.paired)
         .add("PING_PONG", shape.groups == 2 && !shape.paired)
         .add("STAGES", buffers.stages)
@@ -101,9 +109,8 @@ class Planner {
 bool sums_cost_more(const BackwardProblem& problem) {
   constexpr int64_t kCachedSums = int64_t{8} << 20, kFewKeys = 640;
   const bool triangle = (problem.window_left < kUnbounded) != (problem.window_right < kUnbounded);
-  const int64_t keys = typical_keys(problem),
-                queries = problem.seq_q / (problem.packed() ? std::max<int64_t>(problem.batch, 1) : 1);
-  return keys - (triangle ? std::min(keys, queries) / 2 : 0) <= kFewKeys &&
+  const int64_t keys = typical_keys(problem);
+  return keys - (triangle ? std::min(keys, mean_queries(problem)) / 2 : 0) <= kFewKeys &&
          count_batch_heads(problem, 1) * problem.seq_q > kCachedSums / problem.dim;
 }
 
@@ -112,8 +119,7 @@ bool sums_cost_more(const BackwardProblem& problem) {
 bool group_outgrows_l2(const BackwardProblem& problem, const runtime::Limits& limits, const Pass& pass) {
   constexpr int64_t kLeastRows = 1280;  // that repay adding a tile's dK and dV
   constexpr int64_t kCachedBytes = 60'000'000;
-  const int64_t rows =
-      std::min(typical_keys(problem), problem.seq_q / (problem.packed() ? std::max<int64_t>(problem.batch, 1) : 1));
+  const int64_t rows = std::min(typical_keys(problem), mean_queries(problem));
   const bool triangle = problem.window_right < kUnbounded && problem.window_left >= problem.seq_k;
   const int64_t work_tiles = count_batch_heads(problem, 1) * tiles_per_head(view_from(Side::keys, problem), pass);
   const int64_t bytes = int64_t{limits.processors} * pass.tile_rows * (6 * problem.dim + 2 * problem.dim_v) *
@@ -126,7 +132,7 @@ bool group_outgrows_l2(const BackwardProblem& problem, const runtime::Limits& li
 /// where a small call waits for one short tile.
 bool prefers_two_groups(const BackwardProblem& problem, const AttentionProblem& view, const runtime::Limits& limits) {
   constexpr int64_t kShortTile = 1024;
-  if (problem.packed()) return false;
+  if (problem.packed()) return mean_queries(view) <= 2 * kGroupRows;
   const int64_t of_two = tiles_per_head(view, 1, 2 * kGroupRows), of_three = tiles_per_head(view, 1, 3 * kGroupRows);
   const bool small = count_batch_heads(view, 1) * of_two <= limits.processors && view.seq_k <= kShortTile;
   return small || 78 * of_two < 100 * of_three;

@@ -41,11 +41,9 @@ double estimate_forward(const AttentionProblem& problem, const runtime::Limits& 
   const double waves = static_cast<double>(count_batch_heads(problem, 1) * tiles * division.splits) / limits.processors;
 
   // Tiles that differ in length fill the last wave for each other.
-  const bool triangle =
-      problem.window_right < kUnbounded && problem.window_left >= problem.seq_q && 2 * problem.seq_q > problem.seq_k;
   const double share =
       1 - static_cast<double>(std::min(problem.seq_q, problem.seq_k)) / static_cast<double>(2 * problem.seq_k);
-  const double rounds = triangle             ? share * waves
+  const double rounds = is_triangle(problem) ? share * waves
                         : shortest < longest ? (waves + std::ceil(waves)) / 2
                                              : std::ceil(waves);
 

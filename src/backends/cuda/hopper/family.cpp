@@ -45,11 +45,11 @@ Reason why_not(const Request& request) {
 
 /// Whether split-KV in another family is faster. Those pack the query heads of a group, and have tiles of fewer rows.
 bool has_too_few_rows(const AttentionProblem& problem, const runtime::Limits& limits) {
-  constexpr int64_t kNarrow = 192, kWide = 256;
+  constexpr int64_t kWide = 256;
   const int64_t columns = problem.dim + problem.dim_v;
   if (!is_decoding(problem)) return false;
   return problem.heads > problem.kv_heads || problem.seq_q <= kGroupRows / 2 || columns > kWide ||
-         !hopper::may_split(problem) || (has_many_short_rows(problem, limits) && columns <= kNarrow);
+         !hopper::may_split(problem) || (has_many_short_rows(problem, limits) && columns <= kNarrowColumns);
 }
 
 Reason why_not_forward(const Request& request) {
@@ -59,6 +59,9 @@ Reason why_not_forward(const Request& request) {
     return request.refuse("leaves a paged batch's sequences of up to ", kFewQueries, " queries to split-KV");
   }
   if (Reason reason = why_not(request); reason || request.forced) return reason;
+  if (problem.packed() && has_many_short_rows(problem, request.limits)) {
+    return request.refuse("leaves a packed batch's sequences of up to ", kFewQueries, " queries to small CTAs");
+  }
   if (!problem.paging && has_too_few_rows(problem, request.limits)) {
     return request.refuse("is slower than split-KV for few queries, and there are ", problem.seq_q);
   }

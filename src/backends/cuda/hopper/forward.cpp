@@ -92,8 +92,12 @@ Shape choose(const AttentionProblem& problem, const runtime::Limits& limits) {
   constexpr double kClearGain = 0.97;
   constexpr int64_t kMostWaves = 4, kLeastKeys = 512;
   Shape best = choose_usual(problem, limits, kMostGroups);
-  if (problem.packed() || problem.paging || has_mask_function(problem)) return best;
+  if (problem.paging || has_mask_function(problem)) return best;
   const Shape three = choose_usual(problem, limits, 3), two = choose_usual(problem, limits, 2);
+  if (problem.packed()) {
+    if (mean_queries(problem) > 2 * kGroupRows || mean_keys(problem) > kShortKeys) return best;
+    return fit(problem, limits, {2, std::min(two.block, 64)}, /*queries_ahead=*/true).value_or(best);
+  }
   // Further groups would have no rows.
   const bool two_suffice = problem.seq_q <= 2 * kGroupRows;
   double least = two_suffice ? std::numeric_limits<double>::infinity()

@@ -1,14 +1,16 @@
 // Attention forward for sm_80 and later, for every dtype, head size and stride.
 //
 // It is FlashAttention-2's loop. A CTA computes one work tile, or one split of its keys; under stream-K, perhaps
-// several. It copies the next keys during P V, and the values during Q K^T. Query heads that have the same keys are
-// packed into one tile, so that decoding reads each key once.
+// several. With two stages it copies the next block during this one's softmax, and its warps meet once a block. With
+// one, it copies the next keys during P V and the values during Q K^T, and they meet twice. Query heads that have the
+// same keys are packed into one tile, so that decoding reads each key once.
 //
 // Macros, beside those of scores.cuh, dropout.cuh, block_mask.cuh, tile.cuh, split_kv/work_tile.cuh and key_pages.cuh:
 //   ELEMENT, OUTPUT  dtypes
 //   DIM, DIM_V       the head size and a work tile's value columns, rounded up to whole slices of 32 bytes
 //   WARPS, ROW_TILES each warp has ROW_TILES MMA row tiles
 //   RESIDENTS        the CTAs that must fit the registers of an SM
+//   STAGES           buffers for a block; 2 only for keys that are neither paged nor chosen
 //   Q_IN_REGS        hold Q in registers
 //   ALIGNED          every row of q, and unless PAGED of k and v, is contiguous and starts on 16 bytes
 //   SHARED_BYTES     the shared memory that the launch will ask for
@@ -37,7 +39,8 @@ constexpr bool DENSE_KEYS = !PAGED && !CHOSEN;
 using Output = Accumulator<DIM_V>[ROW_TILES];
 
 constexpr int K_AT = BLOCK_M * PITCH<DIM>, V_AT = K_AT + BLOCK_N * PITCH<DIM>;
-static_assert(V_AT + BLOCK_N * PITCH<DIM_V> == SHARED_BYTES && BLOCK_N % 16 == 0 && BLOCK_M == 16 * ROW_TILES * WARPS,
+constexpr int STAGE_BYTES = BLOCK_N * (PITCH<DIM> + PITCH<DIM_V>);
+static_assert(K_AT + STAGES * STAGE_BYTES == SHARED_BYTES && BLOCK_N % 16 == 0 && BLOCK_M == 16 * ROW_TILES * WARPS,
               "the plan");
 
 struct Warp {
@@ -55,6 +58,7 @@ struct Warp {
   DropoutMask<> dropout[ROW_TILES];
   LazySoftmax softmax[ROW_TILES];
   Output o;
+  u32 stage = 0;  // the offset of the one in use
 
   FV_INLINE int own_row(int row_tile, int r) const { return first_row + 16 * row_tile + threadIdx.x % 32 / 4 + 8 * r; }
   FV_INLINE int position(int row) const { return work.place(p, row).position; }
@@ -118,6 +122,13 @@ struct Warp {
     }
   }
 
+  FV_INLINE void copy_to_other_stage(int key, bool when) {
+#if STAGES == 2
+    source.copy_keys<true>(p, work, memory + K_AT + (stage ^ STAGE_BYTES), key, when);
+    source.copy_values<true>(p, work, memory + V_AT + (stage ^ STAGE_BYTES), key, when);
+#endif
+  }
+
   // Adds the block of keys from `key` on to the output, and starts to copy that at `next` if there is `more`. A warp
   // that is `idle` sees none of the block, and only helps to copy.
   FV_INLINE void attend(int key, int next, bool more, bool idle, bool partial, bool full) {
@@ -129,6 +140,7 @@ struct Warp {
     const int block = key;
     MaskFragment<BLOCK_N / 2> mask[ROW_TILES];
 #endif
+    if (STAGES == 2 && idle) return copy_to_other_stage(next, more);
     if (!idle) {
 #if CHOSEN
       block.fetch(p.lists, work.list, members[0], key);
@@ -136,10 +148,12 @@ struct Warp {
 #pragma unroll
       for (int m = 0; m < ROW_TILES; ++m) mask[m].fetch(p, rows[m], key, partial ? work.tile.keys : 0);
 #endif
-      mma_ABt<SLICES<DIM>, PITCH<DIM>>(s, q, memory + K_AT);
+      mma_ABt<SLICES<DIM>, PITCH<DIM>>(s, q, memory + K_AT + stage);
     }
-    source.await_values(memory + V_AT);
-    if (more) source.copy_keys<true>(p, work, memory + K_AT, next);
+    if (STAGES == 1) {
+      source.await_values(memory + V_AT);
+      if (more) source.copy_keys<true>(p, work, memory + K_AT, next);
+    }
     if (idle) return;
 
 #if CHOSEN
@@ -161,12 +175,13 @@ struct Warp {
       for (int m = 0; m < ROW_TILES; ++m) mask_by_position(s[m], p, rows[m], key, {work.tile.keys, work.tile.keys});
     }
 #endif
+    copy_to_other_stage(next, more);  // Here it delays no product.
     OperandA<BLOCK_N> probs[ROW_TILES];
     online_softmax(s, probs, block);
     if (ELEMENT == kFloat32) {
-      mma_AB<PITCH<DIM_V>>(o, s, memory + V_AT);
+      mma_AB<PITCH<DIM_V>>(o, s, memory + V_AT + stage);
     } else {
-      mma_AB<PITCH<DIM_V>, VALUES_BY_COLUMN>(o, probs, memory + V_AT);
+      mma_AB<PITCH<DIM_V>, VALUES_BY_COLUMN>(o, probs, memory + V_AT + stage);
     }
   }
 
@@ -199,7 +214,8 @@ struct Warp {
         key = next;
         if (more) {
           source.await_keys(memory + K_AT);
-          source.copy_values<true>(p, work, memory + V_AT, key);
+          if (STAGES == 1) source.copy_values<true>(p, work, memory + V_AT, key);
+          if (STAGES == 2) stage ^= STAGE_BYTES;
         }
       } while (key >= stop);
 #pragma unroll

@@ -19,6 +19,7 @@
 constexpr int THREADS = 32 * WARPS, BLOCK_M = 16 * ROW_TILES * WARPS;
 static_assert(BLOCK_N == 64, "P V must stay within SCORE_BOUND, and ldmatrix takes 64 bytes");
 using QueryTile = ByteTile<BLOCK_M, DIM>;
+constexpr bool Q_IN_REGS = DIM + DIM_V <= 128 && !HAS_MASK_FUNCTION;
 
 // A row's top weight is 240, which these bits are in float16. On the line that they end, the weights are on average as
 // large as if it were 244.
@@ -67,6 +68,7 @@ struct Warp {
   const int first_row;
   const u32 lane;
 
+  u32 q[DIM / 32][ROW_TILES][4];
   Accumulator<DIM_V> o[ROW_TILES];
   float base[ROW_TILES][2];  // O and the sums are in the unit 2^base.
   // Of one of the quad's rows, which spares registers: its weights' sum, and what SCORE_BOUND has added to its O.
@@ -77,6 +79,7 @@ struct Warp {
 
   FV_INLINE int own_row(int m, int r) const { return first_row + 16 * m + lane / 4 + 8 * r; }
 
+  // A negative key has none.
   FV_INLINE void copy_block(int stage, int first_block, int key) const {
     constexpr int CHUNKS = sizeof(Block) / 16;
     const char* from =
@@ -85,7 +88,7 @@ struct Warp {
     asm("" : "+l"(from), "+r"(to));  // keeps the compiler from working out each address anew
 #pragma unroll
     for (int i = 0; i < CHUNKS; i += THREADS) {
-      copy_or_zero(to + 16 * i, from + 16 * i, false, i + THREADS <= CHUNKS || threadIdx.x < CHUNKS - i);
+      copy_or_zero(to + 16 * i, from + 16 * i, false, key >= 0 && (i + THREADS <= CHUNKS || threadIdx.x < CHUNKS - i));
     }
   }
 
@@ -113,23 +116,31 @@ struct Warp {
     }
   }
 
-  FV_INLINE void multiply_keys(int (&s)[ROW_TILES][SCORES], const Block& block) const {
-    u32 first_query = shared_address(memory.queries) + QueryTile::at(first_row + lane % 16, lane / 16);
+  FV_INLINE u32 own_queries() const {
+    return shared_address(memory.queries) + QueryTile::at(first_row + lane % 16, lane / 16);
+  }
+
+  FV_INLINE void read_queries(u32 first_query, int chunk) {
+#pragma unroll
+    for (int m = 0; m < ROW_TILES; ++m)
+      load_fragment(q[chunk / 2][m], QueryTile::further(first_query, chunk) + 16 * m * QueryTile::WIDTH);
+  }
+
+  FV_INLINE void multiply_keys(int (&s)[ROW_TILES][SCORES], const Block& block) {
+    u32 first_query = own_queries();
     u32 first_key = shared_address(block.keys) + KeyTile::at(lane / 16 * 8 + lane % 8, lane / 8 % 2);
     asm("" : "+r"(first_query), "+r"(first_key));
 #pragma unroll
     for (int chunk = 0; chunk < DIM / 16; chunk += 2) {
-      u32 q[ROW_TILES][4];
-      const u32 queries = QueryTile::further(first_query, chunk), keys = KeyTile::further(first_key, chunk);
-#pragma unroll
-      for (int m = 0; m < ROW_TILES; ++m) load_fragment(q[m], queries + 16 * m * QueryTile::WIDTH);
+      if (!Q_IN_REGS) read_queries(first_query, chunk);
+      const u32 keys = KeyTile::further(first_key, chunk);
 #pragma unroll
       for (int key = 0; key < BLOCK_N; key += 16) {
         u32 k[4];
         load_fragment(k, keys + key * KeyTile::WIDTH);
 #pragma unroll
         for (int i = 0; i < 2 * ROW_TILES; ++i)
-          integer_mma<true>(s[i / 2] + key / 2 + i % 2 * 4, q[i / 2], k + i % 2 * 2, chunk == 0);
+          integer_mma<true>(s[i / 2] + key / 2 + i % 2 * 4, q[chunk / 2][i / 2], k + i % 2 * 2, chunk == 0);
       }
     }
   }
@@ -200,10 +211,13 @@ struct Warp {
     excess = 0;
   }
 
-  FV_INLINE void attend(const Block& block, int key, bool partial, bool full, bool ends_run) {
+  // It calls `copy_next` where that delays no product.
+  template <class Copy>
+  FV_INLINE void attend(const Block& block, int key, bool partial, bool full, bool ends_run, Copy copy_next) {
     const bool masks = any_lane((HAS_MASK_FUNCTION && partial) || !full || block.header.has_outliers);
     int s[ROW_TILES][SCORES];
     multiply_keys(s, block);
+    copy_next();
     if (masks) {
 #pragma unroll
       for (int m = 0; m < ROW_TILES; ++m) mask(s[m], own_row(m, 0), block, key, partial, full);
@@ -247,8 +261,11 @@ struct Warp {
     const TileBlocks blocks = {p.block_mask, 2 * job.first_entry};
     const int keys = uniform(job.keys), first_block = uniform(job.first_block);
     int key = blocks.before(ceil_div(keys, BLOCK_N) * BLOCK_N, 0);
-    if (key >= 0) copy_block(0, first_block, key);
+    copy_block(0, first_block, key);
     prepare_queries();
+    __syncwarp();
+#pragma unroll
+    for (int chunk = 0; Q_IN_REGS && chunk < DIM / 16; chunk += 2) read_queries(own_queries(), chunk);
     const int position = uniform(job.position) + first_row, last_position = position + 16 * ROW_TILES - 1;
     const int visible_end = first_row < uniform(job.rows) ? last_position + p.window_right + 1 : 0;
     const FullKeys full = FullKeys::of(p, position, last_position, keys);
@@ -258,9 +275,13 @@ struct Warp {
       const int next = blocks.before(key, 0);
       await_async_copies();
       __syncthreads();
-      if (next >= 0) copy_block(stage ^ 1, first_block, next);
-      if (key < visible_end)
-        attend(memory.stages[stage], key, blocks.is_partial(key), full.cover(key, BLOCK_N), count % BLOCKS_IN_RUN == 0);
+      const auto copy_next = [&] { copy_block(stage ^ 1, first_block, next); };
+      if (key < visible_end) {
+        attend(memory.stages[stage], key, blocks.is_partial(key), full.cover(key, BLOCK_N), count % BLOCKS_IN_RUN == 0,
+               copy_next);
+      } else {
+        copy_next();
+      }
       key = next;
     }
   }

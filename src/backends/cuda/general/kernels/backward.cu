@@ -58,14 +58,15 @@ struct Warp {
     }
   }
 
-  FV_INLINE void copy_streamed(const Run& run, int block, int stage) {
-    qk.copy_streamed(work, run.streamed_head, block, stage);
-    dov.copy_streamed(work, run.streamed_head, block, stage);
+  FV_INLINE void copy_streamed(const Run& run, int block, int stage, bool when = true) {
+    qk.copy_streamed(work, run.streamed_head, block, stage, when);
+    dov.copy_streamed(work, run.streamed_head, block, stage, when);
     if constexpr (ALL_KEYS) fresh.fetch(work, run.head, block);
   }
 
-  // Adds one block to the results, and leaves its dS in `ds`.
-  FV_INLINE void backward_block(Pairs& ds, int head, int block, int stage, bool partial, bool full) {
+  // Adds one block to the results, and leaves its dS in `ds`. It calls `copy_next` where that delays no product.
+  template <class Copy>
+  FV_INLINE void backward_block(Pairs& ds, int head, int block, int stage, bool partial, bool full, Copy copy_next) {
     Scores s, dp;
 #pragma unroll
     for (int m = 0; m < ROW_TILES; ++m) {
@@ -73,6 +74,7 @@ struct Warp {
       recompute[m].fetch(p.view, work, block, partial);
     }
     qk.multiply(s, stage);
+    copy_next();
 #pragma unroll
     for (int m = 0; m < ROW_TILES; ++m) recompute[m].score(s[m], p.view, work, block, partial, full);
 #pragma unroll
@@ -185,10 +187,17 @@ struct Warp {
         await_copies();
         if constexpr (ALL_KEYS) fresh.compute(dov.streamed(stage));
         const int next = run.blocks.after(block);
-        if (STAGES == 2 && next < run.end) copy_streamed(run, next, stage ^ 1);
+        // Short sequences are bound by memory, so their copies start at once.
+        if (ALL_KEYS && next < run.end) copy_streamed(run, next, stage ^ 1);
+        const auto copy_next = [&] {
+          if (STAGES == 2 && !ALL_KEYS) copy_streamed(run, next, stage ^ 1, next < run.end);
+        };
         Pairs ds = {};
-        if (reach.touches(block))
-          backward_block(ds, run.head, block, stage, run.blocks.is_partial(block), reach.covers(block));
+        if (reach.touches(block)) {
+          backward_block(ds, run.head, block, stage, run.blocks.is_partial(block), reach.covers(block), copy_next);
+        } else {
+          copy_next();
+        }
         if constexpr (ADDS_DQ) add_dq(ds, run.head, block, reach.touches(block));
       }
 

@@ -19,7 +19,7 @@ struct FreshStatistics {
   FV_INLINE void fetch(const WorkTile& work, int head, int block) {
     const int first = work.streamed_row + block, rows = min(work.streamed - block, BLOCK_N);
     const char* start = address_of<ELEMENT>(p.view.out, work.batch, first, head);
-    TileCopy<BLOCK_N, DIM_V>::run<false>(memory, p.view.out, start, rows, p.view.dim_v);
+    TileCopy<BLOCK_N, DIM_V>::run<false>(memory, p.view.out, start, 0, rows, p.view.dim_v);
     saved = row() < rows ? SavedRow::at(p.view.saved, p.grad_lse, work.batch, first + row(), head) : SavedRow{};
   }
 

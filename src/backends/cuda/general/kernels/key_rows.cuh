@@ -19,14 +19,12 @@ struct KeySource {
   }
 
   template <bool FULL>
-  FV_INLINE void copy_keys(const AttentionParams& p, const WorkTile& work, u32 to, int key) const {
-    const char* start = k + key * p.k.row_stride * ELEMENT_SIZE;
-    TileCopy<BLOCK_N, DIM>::run<FULL>(to, p.k, start, work.tile.keys - key, p.dim);
+  FV_INLINE void copy_keys(const AttentionParams& p, const WorkTile& work, u32 to, int key, bool when = true) const {
+    TileCopy<BLOCK_N, DIM>::run<FULL>(to, p.k, k, key, work.tile.keys, p.dim, when);
   }
   template <bool FULL>
-  FV_INLINE void copy_values(const AttentionParams& p, const WorkTile& work, u32 to, int key) const {
-    const char* start = v + key * p.v.row_stride * ELEMENT_SIZE;
-    TileCopy<BLOCK_N, DIM_V>::run<FULL>(to, p.v, start, work.tile.keys - key, p.dim_v - work.column);
+  FV_INLINE void copy_values(const AttentionParams& p, const WorkTile& work, u32 to, int key, bool when = true) const {
+    TileCopy<BLOCK_N, DIM_V>::run<FULL>(to, p.v, v, key, work.tile.keys, p.dim_v - work.column, when);
   }
   FV_INLINE void await_keys(u32) const { await_copies(); }
   FV_INLINE void await_values(u32) const { await_copies(); }

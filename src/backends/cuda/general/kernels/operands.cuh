@@ -67,15 +67,15 @@ struct Operands {
     const Array& array = p.own[SIDE];
     if (!OWN_IN_SHARED) return global_rows.start(array, work, row, columns());
     const char* start = address_of<ELEMENT>(array, work.batch, work.first_row, work.head);
-    TileCopy<OWN_ROWS, COLUMNS>::template run<false>(own, array, start, work.live, columns());
+    TileCopy<OWN_ROWS, COLUMNS>::template run<false>(own, array, start, 0, work.live, columns());
     shared_rows.start(own + row * OWN_PITCH);
   }
 
-  FV_INLINE void copy_streamed(const WorkTile& work, int head, int block, int stage) const {
+  FV_INLINE void copy_streamed(const WorkTile& work, int head, int block, int stage, bool when = true) const {
     const Array& array = p.streamed[SIDE];
-    const char* start = address_of<ELEMENT>(array, work.batch, work.streamed_row + block, head);
-    TileCopy<BLOCK_N, STREAMED_COLUMNS>::template run<false>(streamed(stage), array, start, work.streamed - block,
-                                                             columns());
+    const char* start = address_of<ELEMENT>(array, work.batch, work.streamed_row, head);
+    TileCopy<BLOCK_N, STREAMED_COLUMNS>::template run<false>(streamed(stage), array, start, block, work.streamed,
+                                                             columns(), when);
   }
 
   FV_INLINE void multiply(Scores& s, int stage) const {

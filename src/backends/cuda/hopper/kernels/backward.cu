@@ -17,6 +17,7 @@
 //   DIM, DIM_V       head sizes, rounded up to multiples of 16
 //   GROUPS           consumer warpgroups, 2 or 3
 //   ADDS_DQ, PAIRED
+//   ADDENDS          whether the products add the queries' statistics; see backward/addends.cuh
 //   PING_PONG        whether the groups ping-pong on the tensor cores
 //   STAGES           stages of the streamed rows' pipeline
 //   STAGING          panels that each warp has to stage its results in. With none, it uses its own rows' place.
@@ -41,9 +42,9 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
   } else {
     grow_registers<consumer_registers(GROUPS)>();
     if (!PAIRED || group == 0) {
-      Consumer<true, !PAIRED>{p, maps, sm, group, warp % 4, lane}.run();
+      Consumer<true, !PAIRED>{{p, sm, group, warp % 4, lane}, maps}.run();
     } else {
-      Consumer<!PAIRED, true>{p, maps, sm, group, warp % 4, lane}.run();
+      Consumer<!PAIRED, true>{{p, sm, group, warp % 4, lane}, maps}.run();
     }
   }
 }

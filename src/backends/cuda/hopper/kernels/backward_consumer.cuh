@@ -2,34 +2,24 @@
 #pragma once
 
 #include "backends/cuda/common/kernels/backward/epilogue.cuh"
-#include "backends/cuda/common/kernels/backward/query_sums.cuh"
-#include "backends/cuda/common/kernels/backward/recompute.cuh"
-#include "backends/cuda/common/kernels/sm90/wgmma.cuh"
-#include "backends/cuda/hopper/kernels/backward_layout.cuh"
+#include "backends/cuda/hopper/kernels/backward_handover.cuh"
 
 // A group with COMPUTES_P works out P, and from it dV. One with COMPUTES_DS works out dS, and from it dQ or dK. As in
 // consumer.cuh, whatever leads to a descriptor or a branch passes through uniform().
 template <bool COMPUTES_P, bool COMPUTES_DS>
-struct Consumer {
+struct Consumer : Handover {
   static constexpr bool SUMS_V = COMPUTES_P && BY_KEYS;
-  // Starting dP from -delta spares the registers that would hold it until the product is done.
+  // The product adds -delta or starts from it, which spares the registers that would hold it until that is done.
   static constexpr bool DP_HAS_DELTA = BY_KEYS && !DROPOUT;
 
-  const HopperPassParams& p;
   const Maps& maps;
-  const Shared sm;
-  const int group, warp, lane;  // warp within the group
-  const int first_row = PAIRED ? 0 : 64 * group;
-  const u32 origin = uniform(sm.base / 16);
 
   WorkTile work;
   Ring<STAGES> ring;
-  Ring<HAND_SLOTS> hand_writes, hand_reads;
-  Ring<GROUPS> dq_owner;
-  int waiting_row_tile;  // of this warp's queries in the dS that waits for its product; negative if they are past the
-                         // end
   Recompute recompute;
   OwnStatistics own_statistics;
+  ColumnAdder adder;
+  u32 own_ds;             // where this lane stores its first slice of dS, in the first slot
   Accumulator<DIM> sums;  // dK in the pass over keys, and otherwise dQ
   Accumulator<DIM_V> sums_v;
 
@@ -39,7 +29,6 @@ struct Consumer {
   FV_INLINE void ping_pong_pass() const {
     if (PING_PONG) ::ping_pong_pass<GROUPS>(group);
   }
-  FV_INLINE void release(Barrier barrier) const { barrier.arrive(lane == 0); }
   FV_INLINE void pin_sums() {
     if (COMPUTES_DS) pin(sums);
     if (SUMS_V) pin(sums_v);
@@ -62,47 +51,48 @@ struct Consumer {
     }
   }
 
-  // ---- The weights, from one group of a pair to the other. Both hold them in the same order. ----
-
-  FV_INLINE u32 handed_at(int i) const { return sm.handed(0) + i * 128 * 4 + (32 * warp + lane) * 16; }
-
-  FV_INLINE void hand_over(const float (&weights)[SCORES]) {
-    const auto word = [&](int i) { return __float_as_int(recompute.times_derivative(weights[i], i)); };
-    sm.hand_empty(0).wait(hand_writes.take().parity ^ 1);
-#pragma unroll
-    for (int i = 0; i < SCORES; i += 4) store_shared(handed_at(i), {word(i), word(i + 1), word(i + 2), word(i + 3)});
-    sm.hand_full(0).arrive();
-  }
-
-  FV_INLINE void take_over(float (&weights)[SCORES]) {
-    sm.hand_full(0).wait(hand_reads.take().parity);
-#pragma unroll
-    for (int i = 0; i < SCORES; i += 4) unpack_floats(weights + i, load_shared(handed_at(i)));
-    sm.hand_empty(0).arrive();
-  }
-
-  // ---- dQ, a step after its dS. Each group has a panel of it, or if there is one panel they alternate. ----
-
-  FV_INLINE int dq_panel() const { return PANELS<0> == 1 ? 0 : group; }
-  FV_INLINE bool owns_dq() { return dq_owner.take().slot == group || PANELS<0> > 1; }
-
-  FV_INLINE void issue_dq(Accumulator<64>& dq, Ring<HAND_SLOTS> from) const {
-    sm.hand_full(from.slot).wait(from.parity);
-    wgmma_fence();
-    const Operand<OWN_ROWS, true> ds(origin + (Offsets::HANDED + from.slot * HAND_BYTES) / 16);
-    gemm<OWN_ROWS / 16>(dq, ds, Operand<OWN_ROWS, true>(origin + dq_panel() * OWN_ROWS * 8), false);
-  }
-
-  FV_INLINE void add_dq(Accumulator<64>& dq, Ring<HAND_SLOTS> from) const {
-    wgmma_wait<0>();
-    pin(dq);
-    release(sm.hand_empty(from.slot));
-    if (waiting_row_tile < 0) return;
-    float* patches = patch_at(p.row_tiles, waiting_row_tile, DIM, 8 * dq_panel());
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (DIM % 64 == 0 || 8 * dq_panel() + i < DIM / 8) add_to_patch(patches + i * PATCH_FLOATS, dq + 4 * i);
+  // S on side 0, and dP on side 1. An addend comes last, so that until then S has the forward pass's bits.
+  template <int SIDE, int N>
+  FV_INLINE void issue_scores(float (&d)[N], int stage) const {
+    constexpr bool STARTED = SIDE == 1 && DP_HAS_DELTA && !ADDENDS;
+    gemm<(SIDE ? DIM_V : DIM) / 16, !ADDENDS>(d, own(SIDE), streamed<false>(SIDE, stage), STARTED);
+    if constexpr (ADDENDS) {
+      constexpr int FIELD_AT = Offsets::ADDED + (SIDE ? MINUS_DELTA : SHIFT) * ADDEND_FIELD_BYTES;
+      adder.issue<ADDEND_GROUP_BYTES>(d, origin + FIELD_AT / 16 + stage * (ADDEND_BYTES / 16));
+      wgmma_commit();
     }
+  }
+
+  // With a panel of dQ in every step, its additions would hold up the next block's products. So dQ comes first, and a
+  // patch of it is added beside each slice of dV and dK, at about the rate that an SM can send them.
+  FV_INLINE void accumulate_beside_dq(const OperandA<BLOCK_N>& weights, const OperandA<BLOCK_N>& ds, int stage,
+                                      u32 slot) {
+    constexpr int SLICES = 8, LEAD = 2;  // The first slices keep the tensor cores busy while dQ ends.
+    const auto issue_slice = [&](int k) {
+      if (k < 4) wgmma<true>(sums_v, weights[k], streamed<true>(1, stage).slice(k), true);
+      if (k >= 4) wgmma<true>(sums, ds[k - 4], streamed<true>(0, stage).slice(k - 4), true);
+      if (k == LEAD - 1 || k == SLICES - 1) wgmma_commit();
+    };
+    const auto before = hand_reads.take();
+    Accumulator<64> dq;
+    issue_dq(dq, before);
+    publish_ds(slot);
+    float* patches = dq_patches();
+#pragma unroll
+    for (int k = 0; k < LEAD; ++k) issue_slice(k);
+    wgmma_wait<1>();
+    pin(dq);
+#pragma unroll
+    for (int k = LEAD; k < LEAD + SLICES; ++k) {
+      if (waiting_row_tile >= 0) add_dq_patch(patches, dq, k - LEAD);
+      if (k >= SLICES) continue;
+      wgmma_fence();  // ptxas wants one after a branch.
+      issue_slice(k);
+      if (k == SLICES - 1) ping_pong_pass();
+    }
+    release(sm.hand_empty(before.slot));
+    wgmma_wait<0>();
+    release(sm.empty(stage));
   }
 
   // ---- A block ----
@@ -133,7 +123,7 @@ struct Consumer {
 
     // Shared loads are slow while wgmma runs, so they are made here.
     sm.full(stage.slot).wait(stage.parity);
-    if (COMPUTES_DS && DP_HAS_DELTA) {
+    if (COMPUTES_DS && DP_HAS_DELTA && !ADDENDS) {
       const auto minus_delta = known.get(MINUS_DELTA);
 #pragma unroll
       for (int i = 0; i < SCORES; ++i) dp[i] = minus_delta[i];
@@ -142,11 +132,11 @@ struct Consumer {
     decltype(known.get(SHIFT)) shifts;
     bool has_row_max = false;
     if (COMPUTES_P && BY_KEYS) has_row_max = known.has_row_max();
-    if (COMPUTES_P) shifts = known.get(SHIFT);
+    if (COMPUTES_P && !ADDENDS) shifts = known.get(SHIFT);
     ping_pong_wait();
     wgmma_fence();
-    if (COMPUTES_P) gemm<DIM / 16>(s, own(0), streamed<false>(0, stage.slot), false);
-    if (COMPUTES_DS) gemm<DIM_V / 16>(dp, own(1), streamed<false>(1, stage.slot), DP_HAS_DELTA);
+    if (COMPUTES_P) issue_scores<0>(s, stage.slot);
+    if (COMPUTES_DS) issue_scores<1>(dp, stage.slot);
     ping_pong_pass();
 
     if (COMPUTES_P) {
@@ -154,7 +144,7 @@ struct Consumer {
       wgmma_wait<COMPUTES_DS>();
       pin(s);
       recompute.score(s, p.view, work, block, partial, full);
-      recompute.exponentiate(s, p.view, block, shifts, BY_KEYS ? has_row_max : known.has_row_max(), known);
+      recompute.exponentiate<ADDENDS>(s, p.view, block, shifts, BY_KEYS ? has_row_max : known.has_row_max(), known);
     } else {
       take_over(s);
     }
@@ -177,24 +167,23 @@ struct Consumer {
       if (SUMS_V) pair_at(weights, i) = pack<ELEMENT>(kept(s[i]), kept(s[i + 1]));
       if (COMPUTES_DS) pair_at(ds, i) = pack<ELEMENT>(gradient(i), gradient(i + 1));
     }
-#pragma unroll
-    for (int k = 0; ADDS_DQ && k < BLOCK_N / 16; ++k) {
-      store_fragment(sm.handed(slot.slot) + swizzled(OWN_ROWS, first_row + 16 * warp + lane % 16, 2 * k + lane / 16),
-                     ds[k]);
-    }
+    if (ADDS_DQ) store_ds(ds, slot.slot);
 
     if (SUMS_V) pin(weights);
     if (COMPUTES_DS) pin(ds);
     pin_sums();
     ping_pong_wait();
+    if constexpr (ADDS_DQ && PANELS < 0 >> 1) {
+      if (waiting) {
+        accumulate_beside_dq(weights, ds, stage.slot, slot.slot);
+        return pin_sums();
+      }
+    }
     wgmma_fence();
     if (SUMS_V) gemm<BLOCK_N / 16>(sums_v, weights, streamed<true>(1, stage.slot), true);
     if (COMPUTES_DS) gemm<BLOCK_N / 16>(sums, ds, streamed<true>(0, stage.slot), true);
-    if (!COMPUTES_DS) hand_over(s);
-    if (ADDS_DQ) {
-      fence_async_proxy();  // for dS; here it no longer delays those two products
-      sm.hand_full(slot.slot).arrive();
-    }
+    if (!COMPUTES_DS) hand_over(s, recompute);
+    if (ADDS_DQ) publish_ds(slot.slot);  // Here its fence no longer delays those two products.
     const auto before = ADDS_DQ && waiting ? hand_reads.take() : hand_reads;
     if (ADDS_DQ && waiting && owns_dq()) {
       Accumulator<64> dq;
@@ -315,6 +304,7 @@ struct Consumer {
 
   FV_INLINE void run() {
     if (group == GROUPS - 1) ping_pong_pass();
+    if (ADDENDS) adder.start();
     for (u32 parity = 0;; parity ^= 1) {
       sm.own_full().wait(parity);
       work = receive_work_tile(sm.work_tile(parity));

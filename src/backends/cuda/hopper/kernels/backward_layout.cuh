@@ -1,7 +1,7 @@
 // The shared memory of the Hopper backward kernel, and the message that its loader leaves there.
 #pragma once
 
-#include "backends/cuda/common/kernels/backward/statistics.cuh"
+#include "backends/cuda/common/kernels/backward/addends.cuh"
 #include "backends/cuda/common/kernels/backward/work_tile.cuh"
 #include "backends/cuda/common/kernels/sm90/tma.cuh"
 #include "backends/cuda/hopper/kernels/params.h"
@@ -13,6 +13,7 @@ constexpr int PANELS = ceil_div(SIDE ? DIM_V : DIM, 64);
 constexpr int ROW_BYTES = 128 * (PANELS<0> + PANELS<1>);
 constexpr int OWN_BYTES = OWN_ROWS * ROW_BYTES, STAGE_BYTES = BLOCK_N * ROW_BYTES;
 constexpr int STATISTICS_BYTES = BY_KEYS ? BLOCK_N / kMmaRows * ROW_TILE_BYTES : 0;
+constexpr int ADDEND_BYTES = ADDENDS ? BLOCK_N / kMmaRows * kRowTileAddendBytes : 0;
 constexpr int ROW_TILE_PANEL_BYTES = 16 * 128;
 // What the groups hand each other: dS in 16-bit, or weights in float32.
 constexpr int HAND_SLOTS = ADDS_DQ ? 2 : 1;
@@ -32,7 +33,8 @@ constexpr int NO_MORE_WORK = -1;  // as WorkTile::steps
 struct Offsets {
   static constexpr int STREAMED = OWN_BYTES, HANDED = STREAMED + STAGES * STAGE_BYTES;
   static constexpr int STAGED = HANDED + HAND_SLOTS * HAND_BYTES;
-  static constexpr int STATISTICS = STAGED + 4 * GROUPS * STAGING * ROW_TILE_PANEL_BYTES;
+  static constexpr int ADDED = STAGED + 4 * GROUPS * STAGING * ROW_TILE_PANEL_BYTES;
+  static constexpr int STATISTICS = ADDED + STAGES * ADDEND_BYTES;
   static constexpr int WORK_TILES = STATISTICS + STAGES * STATISTICS_BYTES,
                        BARRIERS = WORK_TILES + 2 * sizeof(WorkTile);
   static_assert(WORK_TILES + 256 == SHARED_BYTES && BARRIERS + 16 * (1 + STAGES + HAND_SLOTS) <= SHARED_BYTES,
@@ -49,6 +51,7 @@ struct Shared {
   FV_INLINE u32 streamed(int side, int stage) const { return base + Offsets::streamed(side) + stage * STAGE_BYTES; }
   FV_INLINE u32 handed(int slot) const { return base + Offsets::HANDED + slot * HAND_BYTES; }
   FV_INLINE u32 staging(int warp) const { return base + Offsets::STAGED + warp * STAGING * ROW_TILE_PANEL_BYTES; }
+  FV_INLINE u32 addends(int stage) const { return base + Offsets::ADDED + stage * ADDEND_BYTES; }
   FV_INLINE u32 statistics(int stage) const { return base + Offsets::STATISTICS + stage * STATISTICS_BYTES; }
   // Work tiles are double-buffered, so that one can be read again while the next is on its way.
   FV_INLINE u32 work_tile(u32 parity) const { return base + Offsets::WORK_TILES + parity * sizeof(WorkTile); }

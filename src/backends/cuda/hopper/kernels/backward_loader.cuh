@@ -38,17 +38,19 @@ struct Loader {
     const RowSpan rows = {work.streamed_row + block, min(work.streamed - block, BLOCK_N), run.streamed_head,
                           work.batch};
     sm.empty(to.slot).wait(to.parity ^ 1);
-    full.arrive_expecting(STAGE_BYTES + STATISTICS_BYTES);
+    full.arrive_expecting(STAGE_BYTES + STATISTICS_BYTES + ADDEND_BYTES);
     streamed<0>().load(sm.streamed(0, to.slot), rows, full);
     streamed<1>().load(sm.streamed(1, to.slot), rows, full);
     if (!BY_KEYS) return;
     const u32 row_tile = run.head * p.row_tiles.per_head + work.row_tile + u32(block) / kMmaRows;
-    const u32 bytes = u32(rows.count + kMmaRows - 1) / kMmaRows * ROW_TILE_BYTES;
-    load_bytes(sm.statistics(to.slot), statistics_at(p.row_tiles, row_tile), bytes, full);
-    if (rows.count + kMmaRows <= BLOCK_N) {
-      load_bytes(sm.statistics(to.slot) + bytes, statistics_at(p.row_tiles, p.row_tiles.idle), STATISTICS_BYTES - bytes,
-                 full);
-    }
+    const u32 present = u32(rows.count + kMmaRows - 1) / kMmaRows, idle = BLOCK_N / kMmaRows - present;
+    const auto load_row_tiles = [&](u32 at, const void* all, u32 each) {
+      const char* from = static_cast<const char*>(all);
+      load_bytes(at, from + u64(row_tile) * each, present * each, full);
+      if (idle > 0) load_bytes(at + present * each, from + u64(p.row_tiles.idle) * each, idle * each, full);
+    };
+    load_row_tiles(sm.statistics(to.slot), p.row_tiles.statistics, ROW_TILE_BYTES);
+    if (ADDENDS) load_row_tiles(sm.addends(to.slot), p.row_tiles.addends, kRowTileAddendBytes);
   }
 
   // The own rows have a single buffer, which is free only at the last moment. So they are prefetched into L2, and the

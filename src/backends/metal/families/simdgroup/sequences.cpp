@@ -31,8 +31,8 @@ runtime::Argument list_sequences(DeviceState& state, const AttentionProblem& pro
                                 .word_columns = static_cast<uint32_t>(abi::kLanes * shape.block_rows),
                                 .most_columns = static_cast<uint32_t>(schedule.most_keys + schedule.key_alignment - 1),
                                 .paged = paging.has_value(),
-                                .least_queries = static_cast<int32_t>(paging ? paging->least_queries : 0),
-                                .most_queries = static_cast<int32_t>(paging ? paging->most_queries : kMaxLength),
+                                .least_queries = static_cast<int32_t>(problem.least_queries),
+                                .most_queries = static_cast<int32_t>(problem.most_queries),
                                 .fault_tag = problem.fault_tag};
   Argument list = Argument::of(state.device().buffer(params.listed * sizeof(abi::Sequence)));
   std::vector arguments = {Argument::of(listing), list, Argument::of(state.fault())};

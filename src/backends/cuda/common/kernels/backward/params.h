@@ -10,10 +10,13 @@ namespace foveal::cuda::abi {
 constexpr int kRowTileFloats = 3 * kMmaRows;
 // After the last head's row tiles come these, of queries that see nothing, to stand in for those past a sequence's end.
 constexpr int kIdleRowTiles = 8;
+// Of a row tile. See backward/addends.cuh.
+constexpr int kRowTileAddendBytes = 2 * 16 * kMmaRows;
 
 struct RowTiles {
   float* statistics;
-  float* sums;  // of dQ, if the pass over keys adds to it; see backward/query_sums.cuh
+  char* addends;  // if the pass over keys takes them
+  float* sums;    // of dQ, if the pass over keys adds to it; see backward/query_sums.cuh
   u32 per_head;
   u32 per_batch_row;  // if dense
   u32 idle;           // the first idle row tile

@@ -15,18 +15,22 @@ FV_INLINE float* patch_at(const RowTiles& row_tiles, u32 row_tile, int columns, 
   return row_tiles.sums + u64(row_tile) * (kMmaRows * columns) + patch * PATCH_FLOATS;
 }
 
-FV_INLINE void add_to_patch(float* patch, const float* four) {
-  const int lane = threadIdx.x % 32;
+// Where this lane's first sum lies in a patch.
+FV_INLINE int lane_in_patch() { return threadIdx.x % 32 * (ADDS_FOUR ? 4 : 1); }
+
+FV_INLINE void add_to_lane(float* first, const float* four) {
   if constexpr (ADDS_FOUR) {
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(patch + 4 * lane), "f"(four[0]), "f"(four[1]),
-                 "f"(four[2]), "f"(four[3])
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(first), "f"(four[0]), "f"(four[1]), "f"(four[2]),
+                 "f"(four[3])
                  : "memory");
   } else {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      asm volatile("red.global.add.f32 [%0], %1;" ::"l"(patch + 32 * i + lane), "f"(four[i]) : "memory");
+      asm volatile("red.global.add.f32 [%0], %1;" ::"l"(first + 32 * i), "f"(four[i]) : "memory");
   }
 }
+
+FV_INLINE void add_to_patch(float* patch, const float* four) { add_to_lane(patch + lane_in_patch(), four); }
 
 // Rows `row` and `row + 8`.
 FV_INLINE void read_patch(float (&rows)[2][8], const float* patch, int row) {

@@ -87,23 +87,26 @@ struct Recompute {
     mask_by_position(s, p, rows, block, ends);
   }
 
-  template <class Block, class Shifts, class Statistics>
+  // SHIFTED scores have had their addends, and `shifts` is not read.
+  template <bool SHIFTED = false, class Block, class Shifts, class Statistics>
   FV_INLINE void exponentiate(float (&s)[SCORES], const AttentionParams& p, const Block& block, const Shifts& shifts,
                               bool has_row_max, const Statistics& statistics) const {
     if (__builtin_expect(has_row_max, ELEMENT == kFloat32)) {
       // No weight passes 1, even if the forward pass rounded a huge score differently.
 #pragma unroll
       for (int k = 0; k < SCORES / 8; ++k) {
-        const auto row_maxes = statistics.row_maxes(k);
+        const auto row_maxes = statistics.part(ROW_MAX, k),
+                   own_shifts = SHIFTED ? statistics.part(SHIFT, k) : row_maxes;
 #pragma unroll
         for (int i = 8 * k; i < 8 * k + 8; ++i) {
-          const float exponent = fmaf(__fmul_rn(s[i], p.unit) - row_maxes[i % 8], LOG2_E, shifts[i]);
+          const float shift = !SHIFTED ? shifts[i] : row_maxes[i % 8] == 0 ? 0 : own_shifts[i % 8];
+          const float exponent = fmaf(__fmul_rn(s[i], p.unit) - row_maxes[i % 8], LOG2_E, shift);
           s[i] = exponent > 0 ? 0 : exponent;
         }
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < SCORES; ++i) s[i] = fmaf(s[i], p.rate, shifts[i]);
+      for (int i = 0; i < SCORES; ++i) s[i] = SHIFTED ? s[i] * p.rate : fmaf(s[i], p.rate, shifts[i]);
     }
 #pragma unroll
     for (int i = 0; i < SCORES; ++i) {

@@ -3,8 +3,8 @@
 //
 // Macros:
 //   ELEMENT  the dtype
+#include "backends/cuda/common/kernels/backward/addends.cuh"
 #include "backends/cuda/common/kernels/backward/query_sums.cuh"
-#include "backends/cuda/common/kernels/backward/statistics.cuh"
 #include "backends/cuda/common/kernels/tile.cuh"
 #include "backends/cuda/common/kernels/vectors.cuh"
 
@@ -48,6 +48,15 @@ FV_INLINE void copy_row(const RowParams& p, Place place) {
   }
 }
 
+// For query `row` from the start of a row tile. There is no field past ROW_MAX.
+FV_INLINE void store_field(const RowParams& p, u32 row_tile, int row, int field, const SavedRow& saved, float dot) {
+  if (field > ROW_MAX) return;
+  statistics_at(p.row_tiles, row_tile + row / kMmaRows)[field * kMmaRows + place_in_row_tile(row)] =
+      saved.field(field, dot);
+  if (p.row_tiles.addends && field != ROW_MAX)
+    store_addend(p.row_tiles, row_tile, row, field, addend_of(saved, field, dot, p.view.rate));
+}
+
 // Writes the tile's statistics, and returns this thread's part of the sink's gradient. Four threads share a query.
 FV_INLINE float prepare_tile(const RowParams& p, const QueryTile& t) {
   const int row = threadIdx.x / 4, field = threadIdx.x % 4;
@@ -60,10 +69,7 @@ FV_INLINE float prepare_tile(const RowParams& p, const QueryTile& t) {
     if (p.grad_out_copy.data) copy_row(p, place);
   }
   dot = quad_sum(dot);
-  if (field <= ROW_MAX && row / kMmaRows < t.row_tiles()) {
-    statistics_at(p.row_tiles, t.row_tile + row / kMmaRows)[field * kMmaRows + place_in_row_tile(row)] =
-        saved.field(field, dot);
-  }
+  if (row / kMmaRows < t.row_tiles()) store_field(p, t.row_tile, row, field, saved, dot);
 
   if (p.row_tiles.sums) {
     const float start = t.tile.bad ? not_a_number() : 0;
@@ -79,9 +85,8 @@ FV_INLINE float prepare_tile(const RowParams& p, const QueryTile& t) {
 
 extern "C" __global__ void __launch_bounds__(kRowThreads) prepare_rows(const __grid_constant__ RowParams p) {
   admit_next_kernel();
-  for (int i = threadIdx.x; blockIdx.x == 0 && i < kIdleRowTiles * kRowTileFloats; i += kRowThreads) {
-    statistics_at(p.row_tiles, p.row_tiles.idle)[i] = i % kRowTileFloats / kMmaRows == SHIFT ? -infinity() : 0;
-  }
+  for (int i = threadIdx.x; blockIdx.x == 0 && i < 4 * kIdleRowTiles * kMmaRows; i += kRowThreads)
+    store_field(p, p.row_tiles.idle, i / 4, i % 4, {}, 0);
   QueryTile tile;
   const float term = tile.find(p) ? prepare_tile(p, tile) : 0;
   if (!p.sink_terms) return;

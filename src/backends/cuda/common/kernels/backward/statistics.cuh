@@ -64,7 +64,7 @@ struct ByRow {
 };
 
 // There are two sources of statistics. Each gives a whole field, says whether any query in the warp's block has a
-// ROW_MAX, and gives that field for the k-th 16 columns alone, as there are no registers for all of it.
+// ROW_MAX, and gives a field for the k-th 16 columns alone, where there are no registers for all of it.
 
 // A row tile of the warp's own queries.
 struct OwnStatistics {
@@ -78,7 +78,7 @@ struct OwnStatistics {
     }
   }
   FV_INLINE ByRow get(Field field) const { return fields[field]; }
-  FV_INLINE ByRow row_maxes(int) const { return fields[ROW_MAX]; }
+  FV_INLINE ByRow part(Field field, int) const { return fields[field]; }
   FV_INLINE bool has_row_max() const {
     return any_lane(fields[ROW_MAX].values[0] != 0 || fields[ROW_MAX].values[1] != 0);
   }
@@ -93,8 +93,8 @@ struct BlockStatistics {
   FV_INLINE ByColumn<N> get(Field field) const {
     return ByColumn<N>::from([&](int k) { return read(k, offset(field)); });
   }
-  FV_INLINE ByColumn<8> row_maxes(int k) const {
-    return ByColumn<8>::from([&](int) { return read(k, offset(ROW_MAX)); });
+  FV_INLINE ByColumn<8> part(Field field, int k) const {
+    return ByColumn<8>::from([&](int) { return read(k, offset(field)); });
   }
   FV_INLINE bool has_row_max() const {
     static_assert(N / 8 <= kIdleRowTiles, "a warp reads the tops of 8 strips at once");

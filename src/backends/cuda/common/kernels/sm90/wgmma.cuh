@@ -106,12 +106,35 @@ FV_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
 FV_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
-// Issues d (+)= A B over SLICES slices of 16, as one commit group.
-template <int SLICES, int R, int AR, bool TA, int BR, bool TB>
+// Adds to each of 64 columns the sum of its row of eight bfloat16 numbers, whatever the ELEMENT. Runs of eight such
+// rows lie STRIDE bytes apart. A slice has 16 numbers, so B reads each row twice, and A is all halves.
+struct ColumnAdder {
+  u32 halves[4];
+
+  // For a grid of one layer, where these terms are 0. If ptxas knew that, it would set the halves anew in every step.
+  FV_INLINE void start() {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) halves[i] = 0x3f003f00 + (threadIdx.x >> (10 + i)) + gridDim.z - 1;
+    pin(reinterpret_cast<u32(&)[1][4]>(halves));
+  }
+
+  template <int STRIDE, int N>
+  FV_INLINE void issue(float (&d)[N], u32 address_over_16) const {
+    static_assert(N == 32, "64 columns");
+    asm volatile("{.reg .b64 b; mov.b64 b, {%36, %37}; wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FV_ACC64(
+                     FV_NAMES, FV_NAMES0) "}, {%32, %33, %34, %35}, b, 1, 1, 1, 0;}"
+                 : FV_ACC64(FV_BIND, FV_BIND0)
+                 : "r"(halves[0]), "r"(halves[1]), "r"(halves[2]), "r"(halves[3]), "r"(address_over_16),
+                   "n"(STRIDE >> 4));
+  }
+};
+
+// Issues d (+)= A B over SLICES slices of 16. They make one commit group, or the start of one unless COMMITS.
+template <int SLICES, bool COMMITS = true, int R, int AR, bool TA, int BR, bool TB>
 FV_INLINE void gemm(float (&d)[R], Operand<AR, TA> a, Operand<BR, TB> b, bool add) {
 #pragma unroll
   for (int k = 0; k < SLICES; ++k) wgmma<TA, TB>(d, a.slice(k), b.slice(k), add || k > 0);
-  wgmma_commit();
+  if (COMMITS) wgmma_commit();
 }
 template <int SLICES, int R, int BR, bool TB>
 FV_INLINE void gemm(float (&d)[R], const u32 (&a)[SLICES][4], Operand<BR, TB> b, bool add) {

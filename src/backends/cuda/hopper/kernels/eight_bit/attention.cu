@@ -21,6 +21,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
     attention(const __grid_constant__ TensorMap q_map, const __grid_constant__ HopperEightBitParams p) {
   extern __shared__ __align__(1024) char memory[];
   if (shared_address(memory) != Shared::START) __trap();
+  if (tiles_per_head(p) == 0) return await_earlier_kernel();  // All the sequences were left to 16 bits.
   Shared::init();
   if (MAPS_QUERIES && threadIdx.x == 32) prefetch_map(q_map);
   __syncthreads();

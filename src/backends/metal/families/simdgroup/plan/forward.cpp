@@ -52,7 +52,7 @@ int64_t wanted_rows(const AttentionProblem& problem) {
   const int64_t pack = packed_heads(problem);
   if (!is_pass_of_few_queries(problem) || least_slices(problem) < kMostSlices) return typical_rows(problem, pack);
   const bool one_each = problem.seq_q == problem.batch && !problem.deterministic;
-  return one_each ? pack : pack * problem.paging->most_queries;
+  return one_each ? pack : pack * problem.most_queries;
 }
 
 Shape forced_shape(const AttentionProblem& problem, Tiles tiles, const runtime::Limits& limits) {
