@@ -3,6 +3,7 @@
 Softcap and sinks are left out, since SDPA has neither.
 """
 
+import random
 from dataclasses import replace
 
 import torch
@@ -75,6 +76,13 @@ _PROTEINS = {
     "AlphaFold 2, alignment columns": Case(256, 128, 8, 32, mask="keys"),
 }
 _SHAPES = _LANGUAGE | _ENCODERS | _DIFFUSION | _VIDEO | _VISION | _SPEECH | _PROTEINS
+# Unpadded batches: the shortest and the longest sequence, and a case whose batch counts them.
+_PACKED = {
+    "MiniLM, sentences": (8, 40, Case(1024, 0, 12, 32)),
+    "ModernBERT base, passages": (16, 120, Case(512, 0, 12, 64)),
+    "Qwen2.5-VL, windows": (64, 64, Case(256, 0, 16, 80)),
+    "Qwen3 MoE, short turns": (50, 250, Case(128, 0, 32, 128, causal=True, kv_heads=4)),
+}
 
 
 def _for_cpu(case: Case) -> Case:
@@ -96,3 +104,13 @@ def _for_cpu(case: Case) -> Case:
 def cases(device: str) -> list[Case]:
     named = [replace(case, model=name) for name, case in _SHAPES.items()]
     return named if device == "cuda" else [_for_cpu(case) for case in named]
+
+
+def packed_cases(device: str) -> list[Case]:
+    """A CPU gets a sixteenth of the sequences."""
+    found = []
+    for name, (shortest, longest, case) in _PACKED.items():
+        count = case.batch if device == "cuda" else case.batch // 16
+        lengths = tuple(random.Random(name).choices(range(shortest, longest + 1), k=count))
+        found.append(replace(case, batch=1, length=sum(lengths), packed=lengths, device=device, model=name))
+    return found

@@ -24,6 +24,7 @@ _BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
 }
+_MOST_CALLS = 64  # With more packed sequences, a call for each is far slower on a GPU than one for all.
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,10 @@ class Sdpa:
             variants = [("sdpa", "flash", views), ("sdpa bhsd", "flash", [x.contiguous() for x in views])]
         else:
             variants = [(backend, backend, views) for backend in self.backends or _BACKENDS]
+        if problem.case.packed and problem.case.device == "cuda":
+            yield _flash_varlen(problem)
+            if len(problem.case.packed) > _MOST_CALLS:
+                return
         sdpa, flops = partial(scaled_dot_product_attention, **_sdpa_options(problem)), problem.flops()
         # Packed sequences take a call each. Joining their results is left out of the timing.
         spans = [slice(*span) for span in itertools.pairwise(problem.boundaries)] or [slice(None)]
@@ -78,6 +83,23 @@ class Sdpa:
                     calls.append(partial(sdpa, *part))
             call = calls[0] if len(calls) == 1 else partial(_call_all, calls)
             yield Contender(name, call, flops, partial(joined, calls), partial(sdpa_kernel, _BACKENDS[backend]))
+
+
+def _flash_varlen(problem: Problem) -> Contender:
+    """One call of torch's kernel for a packed batch, which is what SDPA runs on nested tensors."""
+    case = problem.case
+    lengths = problem.cu_seqlens, problem.cu_seqlens, max(case.packed), max(case.packed)
+
+    def attend(*tensors: Tensor) -> Tensor:
+        packed = (x.squeeze(0) for x in tensors)
+        out: Tensor = torch.ops.aten._flash_attention_forward(*packed, *lengths, 0.0, case.causal, False)[0]
+        return out.unsqueeze(0)
+
+    tensors = problem.q, problem.k, problem.v
+    if case.backward:
+        gradients = Gradients(attend, tensors, problem.upstream)
+        return Contender("flash varlen", gradients, problem.flops(), gradients)
+    return Contender("flash varlen", partial(attend, *tensors), problem.flops(), lambda: [attend(*tensors)])
 
 
 def _call_all(calls: list[Callable[[], Any]]) -> list[Any]:

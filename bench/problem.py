@@ -27,8 +27,8 @@ class Problem:
         self.options = self._options()
         self.boundaries = [0, *itertools.accumulate(case.packed)]
         if case.packed:
-            self._cu_seqlens = torch.tensor(self.boundaries, dtype=torch.int32, device=case.device)
-            self._packed = self.q[0], self.k[0], self.v[0], self._cu_seqlens, self._cu_seqlens
+            self.cu_seqlens = torch.tensor(self.boundaries, dtype=torch.int32, device=case.device)
+            self._packed = self.q[0], self.k[0], self.v[0], self.cu_seqlens, self.cu_seqlens
         if case.backward:
             self.upstream = self._normal(*self.q.shape)
         if case.page:
@@ -116,8 +116,8 @@ class Problem:
             end = end.minimum(torch.tensor(case.key_counts, device=case.device)[:, None])
             first = first.expand_as(end)
         if case.packed:
-            sequence = torch.bucketize(positions, self._cu_seqlens.long(), right=True)
-            first, end = first.maximum(self._cu_seqlens[sequence - 1]), end.minimum(self._cu_seqlens[sequence])
+            sequence = torch.bucketize(positions, self.cu_seqlens.long(), right=True)
+            first, end = first.maximum(self.cu_seqlens[sequence - 1]), end.minimum(self.cu_seqlens[sequence])
         return first, end
 
     def flops(self) -> float:

@@ -8,6 +8,7 @@ import torch
 from bench.case import Case
 from bench.flex import Flex
 from bench.model_shapes import cases as real_cases
+from bench.model_shapes import packed_cases
 from bench.peers import Contender, RoundShape, Sdpa, Variant, default_backward, plain_read
 from bench.problem import Problem
 from bench.table import Table
@@ -33,7 +34,7 @@ def hopper(device: str) -> list[Table]:
 
 
 def general(device: str) -> list[Table]:
-    return [Table("general", _gpu_grid(), Sdpa("flash"), mean_floor=0.9, environment=_GENERAL_FAMILY)]
+    return [Table("general", _gpu_grid(), Sdpa("flash"), 1.08, 0.9, environment=_GENERAL_FAMILY)]
 
 
 def wide(device: str) -> list[Table]:
@@ -266,7 +267,7 @@ def deterministic(device: str) -> list[Table]:
 
 
 def general_backward(device: str) -> list[Table]:
-    return [_backward(table) for table in general(device)]
+    return [_backward(table, 1.0, 0.9) for table in general(device)]
 
 
 def cpu_backward(device: str) -> list[Table]:
@@ -276,7 +277,8 @@ def cpu_backward(device: str) -> list[Table]:
 def model_shapes(device: str) -> list[Table]:
     mean, lowest = (1.6, 1.0) if device == "cuda" else (None, 1.1)
     forward = Table("real models' shapes", real_cases(device), Sdpa(), mean, lowest)
-    return [forward, _backward(forward, mean, lowest)]
+    packed = Table("short packed sequences", packed_cases(device), Sdpa(), lowest_floor=lowest)
+    return [forward, _backward(forward, mean, lowest), packed, _backward(packed, lowest_floor=lowest)]
 
 
 def regression(device: str) -> list[Table]:

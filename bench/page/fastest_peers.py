@@ -10,7 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from bench import record
+from bench.case import Case
 from bench.page import markdown
+
+_PERFORMANCE = "../reference/performance.md#against-the-fastest-kernels"
+_TOKENS, _WIDTH = 16384, 2048
+_DENSE_SHAPES = (4096, False), (4096, True), (16384, False), (16384, True)  # length and causal, in a row's order
 
 
 @dataclass(frozen=True)
@@ -19,15 +24,6 @@ class Comparison:
     work: str
     peer: str
     peer_us: list[float]
-    foveal_us: float | None = None
-    ratio_range: list[float] | None = None  # the lowest and the highest, where foveal's times were not kept
-
-    @property
-    def ratios(self) -> list[float]:
-        if self.ratio_range:
-            return self.ratio_range
-        assert self.foveal_us, f"{self.work} has neither foveal_us nor ratio_range"
-        return [time / self.foveal_us for time in self.peer_us]
 
 
 def path() -> Path:
@@ -42,18 +38,29 @@ def comparisons() -> list[Comparison]:
     return [Comparison(**row) for table in _load()["tables"] for row in table["rows"]]
 
 
+def dense_rates(group: str) -> dict[Case, float]:
+    """The FLOP/s of a group of dense rows, counted as the benchmark counts."""
+    rates = {}
+    for row in (row for row in comparisons() if row.group == group):
+        dim, backward = int(row.work.split()[-1]), group == "backward"
+        for (length, causal), microseconds in zip(_DENSE_SHAPES, row.peer_us, strict=True):
+            flops = (10 if backward else 4) * _TOKENS * _WIDTH * ((length + 1) / 2 if causal else length)
+            case = Case(_TOKENS // length, length, _WIDTH // dim, dim, causal, backward=backward)
+            rates[case] = flops / microseconds * 1e6
+    return rates
+
+
 def _cells(row: Comparison) -> list[str]:
-    ours = str(row.foveal_us or "not kept")
-    return [row.work, row.peer, "; ".join(map(str, row.peer_us)), ours, markdown.span(row.ratios)]
+    return [row.work, row.peer, "; ".join(map(str, row.peer_us))]
 
 
 def blocks() -> Iterator[str]:
     content = _load()
     yield "# The fastest kernels on an H100"
-    yield f"{content['setup']}. Commit: {content['commit']}. A ratio is the peer's time over foveal's."
+    yield f"{content['setup']}. [The performance page]({_PERFORMANCE}) sets foveal's times against these."
     yield "\n".join(content["method"])
     for table in content["tables"]:
         yield f"## {table['title']}"
         yield "\n".join(table["method"])
         rows = (_cells(Comparison(**row)) for row in table["rows"])
-        yield markdown.table(["Work", "Peer", "Peer, µs", "foveal, µs", "Ratio"], rows)
+        yield markdown.table(["Work", "Peer", "µs"], rows)

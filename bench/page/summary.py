@@ -3,7 +3,7 @@
 import re
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bench import record
 from bench.outcome import Figure, ratios_of
@@ -41,18 +41,18 @@ class Recorded:
 
 
 @dataclass(frozen=True)
-class Fastest:
-    """A group from the record of the H100's fastest kernels. That keeps too few of the ratios for a mean."""
+class Fastest(Recorded):
+    """Dense figures of the H100, against the recorded times of its fastest kernels. `only` is their group."""
 
-    work: str
-    group: str
+    def figures(self) -> list[Figure]:
+        rates = {case.label: rate for case, rate in fastest_peers.dense_rates(self.only).items()}
+        ours = Recorded(self.work, self.peer, self.machine, self.titles).figures()
+        return [replace(x, ratio=x.value / rates[key]) for x in ours if (key := x.work.removesuffix(" 8bit")) in rates]
 
-    def cells(self) -> dict[str, str]:
-        rows = [row for row in fastest_peers.comparisons() if row.group == self.group]
-        if not rows:
-            raise LookupError(f"{fastest_peers.path()} has no group {self.group!r}")
-        peers = ", ".join(dict.fromkeys(row.peer for row in rows))
-        return {"Work": self.work, "Peer": peers, "Ratio": markdown.span([x for row in rows for x in row.ratios])}
+
+def _fastest(work: str, group: str) -> Fastest:
+    titles = "hopper backward, burst" if group == "backward" else "hopper, burst"
+    return Fastest(work, "FlashAttention 3 and 4", "h100", titles, group)
 
 
 _LLAMA, _FLEX, _FUNCTIONS = "a Llama .*", "options against FlexAttention", "score and mask functions"
@@ -80,7 +80,7 @@ def _eight_bits(work: str, peer: str, title: str) -> Recorded:
     return Recorded(work, peer, "h100", f"8 bits {title}, burst")
 
 
-_README: list[Recorded | Fastest] = [
+_README = [
     _vllm("H100, vLLM serving an 8B Llama: 128 requests after one long prompt", "shared"),
     _vllm("The same: prompts of 64k tokens", "long"),
     _vllm("The same: prompts of 64k tokens, with 8-bit attention", "long, 8bit"),
@@ -93,8 +93,8 @@ _README: list[Recorded | Fastest] = [
     Recorded("H100, a whole 1B Llama, training", "torch SDPA", "h100", _LLAMA, "training"),
     Recorded("H100, a whole 1B Llama, decoding", "torch SDPA", "h100", _LLAMA, "decoding"),
     _eight_bits("H100, 8-bit attention at 16k tokens", "torch SDPA with cuDNN, in bfloat16", "at 16k.*"),
-    Fastest("H100, bfloat16, forward", "forward"),
-    Fastest("H100, bfloat16, backward", "backward"),
+    _fastest("H100, bfloat16, forward", "forward"),
+    _fastest("H100, bfloat16, backward", "backward"),
     Recorded("H100, bfloat16, both passes", "torch SDPA with cuDNN", "h100", "hopper( backward)?, burst"),
     Recorded(
         "H100, real models' shapes without a window, both passes", "torch SDPA", "h100", _MODELS, "^(?!.*window=)"
@@ -125,10 +125,16 @@ _VLLM = [
     _vllm("128 requests: 1,024 tokens in, 128 out", "chat"),
 ]
 
-_FASTEST: list[Recorded | Fastest] = [
-    Fastest("Forward, heads of 64 to 256", "forward"),
-    Fastest("Backward", "backward"),
-    Fastest("Forward, with the peer in fp8", "forward against fp8"),
+_FASTEST = [
+    _fastest("Forward, heads of 64 to 256", "forward"),
+    _fastest("Backward", "backward"),
+    Fastest(
+        'With `precision="8bit"`, against inputs already in fp8',
+        "FlashAttention 3",
+        "h100",
+        "8 bits at .*",
+        "forward in fp8",
+    ),
     _serving("Paged decode", "FlashInfer, FlashAttention 3", r"^(decode|wide) \d(?!.*int)"),
     _serving("Speculative decode, 4 or 8 queries", "FlashAttention 3", r"^speculative \d(?!.*int)"),
     _serving("MLA decode, 16 heads", "FlashInfer", r"^mla \d.* 16 heads"),
@@ -246,10 +252,10 @@ _OTHER_CPUS = [
 _BRIEF, _FULL = ("Work", "Peer", "Ratio"), ("Work", "foveal", "Peer", "Ratio", "Mean")
 
 # By the name in a page's mark: the columns and the rows.
-TABLES: dict[str, tuple[Sequence[str], Sequence[Recorded | Fastest]]] = {
+TABLES: dict[str, tuple[Sequence[str], Sequence[Recorded]]] = {
     "readme": (_BRIEF, _README),
     "vllm": (("Work", "foveal", "Peer", "Ratio"), _VLLM),
-    "fastest": (_BRIEF, _FASTEST),
+    "fastest": ((*_BRIEF, "Mean"), _FASTEST),
     "integers": (_BRIEF, _INTEGERS),
     "chosen": (_BRIEF, _CHOSEN),
     "8bit": (_FULL, _EIGHT_BITS),

@@ -65,8 +65,13 @@ def test_the_headline_suites_are_those_that_the_pages_quote():
     )
 
 
-def test_a_ratio_below_one_is_a_faster_peer():
-    assert fastest_peers.Comparison("group", "work", "peer", [100, 150], foveal_us=200).ratios == [0.5, 0.75]
+def test_a_ratio_below_one_is_a_faster_peer(docs):
+    """The peer's record for this shape is 1,272 µs."""
+    flops = 10 * 4 * 16 * 128 * 4096 * 4097 / 2
+    ours = Figure(Case(4, 4096, 16, 128, causal=True, backward=True).label, flops / 2544e-6, "FLOP/s")
+    record.update(record.path_of("box"), [entry("dense", ours, Figure("another shape", 1, "FLOP/s"))])
+    (figure,) = summary.Fastest("work", "peer", "box", "dense table", "backward").figures()
+    assert figure.ratio == pytest.approx(0.5, rel=1e-3)
 
 
 def test_a_table_gives_arithmetic_bytes_or_time():
