@@ -39,24 +39,26 @@ class Planner {
         dim_(round_up(static_cast<int>(view.dim), 16)),
         dim_v_(round_up(static_cast<int>(view.dim_v), 16)) {}
 
-  bool fits_registers(Shape shape) const {
+  int registers(Shape shape) const {
     const int scores = shape.block / 2;
     const int options = mask_registers(view_, scores) + (view_.presets.has_slope() ? scores : 0) +
                         (view_.presets.is_positional() ? 4 : 0) + (view_.dropout ? 4 : 0) +
                         (shape.block > 32 ? function_registers(view_, scores, side_ == Side::queries) : 0);
     const int deltas = view_.dropout ? scores / 2 : 0;
-    const int registers = side_ == Side::queries ? dim_ / 2 + 2 * scores + 8 + options
-                          : shape.paired
-                              ? std::max(dim_v_ / 2 + scores * 3 / 2 + options, dim_ / 2 + 2 * scores + deltas)
-                              : (dim_ + dim_v_) / 2 + 2 * scores + options + deltas;
-    return registers <= operand_registers(shape.groups);
+    return side_ == Side::queries ? dim_ / 2 + 2 * scores + 8 + options
+           : shape.paired         ? std::max(dim_v_ / 2 + scores * 3 / 2 + options, dim_ / 2 + 2 * scores + deltas)
+                                  : (dim_ + dim_v_) / 2 + 2 * scores + options + deltas;
   }
+
+  bool fits_registers(Shape shape) const { return registers(shape) <= operand_registers(shape.groups); }
 
   bool can_add_dq(Shape shape) const { return !shape.paired && (dim_ <= 64 || ceil_div(dim_, 64) == shape.groups); }
 
   /// A pair is bound by the tensor cores, and dropout comes between dP and its delta.
   bool takes_addends(Shape shape) const {
-    return side_ == Side::keys && !shape.paired && scores_are_products(view_) && !view_.dropout;
+    constexpr int kHalves = 4;  // the registers of a ColumnAdder
+    return side_ == Side::keys && !shape.paired && scores_are_products(view_) && !view_.dropout &&
+           registers(shape) + kHalves <= operand_registers(shape.groups);
   }
 
   /// See kernels/backward_layout.cuh.

@@ -151,7 +151,7 @@ struct Warp {
                                  p.view.dim - 16 * part, reinterpret_cast<const float(&)[8 * EACH]>(dq),
                                  result_factor(p.view, work, 0));
     }
-    float* patches = patch_at(p.row_tiles, row_tile_of(head) + u32(query) / kMmaRows, DIM, 2 * part);
+    float* patches = own_sums_at(p.row_tiles, row_tile_of(head) + u32(query) / kMmaRows, DIM, 2 * part);
 #pragma unroll
     for (int i = 0; i < 2 * EACH; ++i) {
       if (PARTS * EACH == DIM / 16 || part + i / 2 < DIM / 16)

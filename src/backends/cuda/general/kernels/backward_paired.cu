@@ -116,7 +116,7 @@ struct Warp {
 #pragma unroll
       for (int m = 0; m < 2; ++m) {
         if ((row_tile + m) * kMmaRows >= owed_queries) break;
-        float* patches = patch_at(p.row_tiles, owed_row_tile + row_tile + m, DIM, 2 * first);
+        float* patches = own_sums_at(p.row_tiles, owed_row_tile + row_tile + m, DIM, 2 * first);
 #pragma unroll
         for (int i = 0; i < 2 * AT_ONCE; ++i) {
           if (i / 2 < count) add_to_patch(patches + i * PATCH_FLOATS, dq[m][i / 2] + i % 2 * 4);

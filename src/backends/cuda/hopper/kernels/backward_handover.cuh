@@ -55,14 +55,10 @@ struct Handover {
     gemm<OWN_ROWS / 16>(dq, ds, Operand<OWN_ROWS, true>(origin + dq_panel() * OWN_ROWS * 8), false);
   }
 
-  FV_INLINE float* dq_patches() const {
-    float* first = patch_at(p.row_tiles, waiting_row_tile, DIM, 8 * dq_panel()) + lane_in_patch();
-    asm volatile("" : "+l"(first));  // keeps the compiler from working out each patch's address anew
-    return first;
-  }
+  FV_INLINE float* dq_patches() const { return own_sums_at(p.row_tiles, waiting_row_tile, DIM, 8 * dq_panel()); }
 
   FV_INLINE void add_dq_patch(float* patches, const Accumulator<64>& dq, int i) const {
-    if (DIM % 64 == 0 || 8 * dq_panel() + i < DIM / 8) add_to_lane(patches + i * PATCH_FLOATS, dq + 4 * i);
+    if (DIM % 64 == 0 || 8 * dq_panel() + i < DIM / 8) add_to_patch(patches + i * PATCH_FLOATS, dq + 4 * i);
   }
 
   FV_INLINE void add_dq(Accumulator<64>& dq, Ring<HAND_SLOTS> from) const {

@@ -15,10 +15,18 @@ FV_INLINE float* patch_at(const RowTiles& row_tiles, u32 row_tile, int columns, 
   return row_tiles.sums + u64(row_tile) * (kMmaRows * columns) + patch * PATCH_FLOATS;
 }
 
-// Where this lane's first sum lies in a patch.
-FV_INLINE int lane_in_patch() { return threadIdx.x % 32 * (ADDS_FOUR ? 4 : 1); }
+// Where this lane's first sum lies in that patch.
+FV_INLINE float* own_sums_at(const RowTiles& row_tiles, u32 row_tile, int columns, int patch) {
+  // The asm statements keep the compiler from holding the lane's offset in two registers, and from working out each
+  // later patch's address anew.
+  u32 lane = threadIdx.x % 32;
+  asm volatile("" : "+r"(lane));
+  float* first = patch_at(row_tiles, row_tile, columns, patch) + lane * (ADDS_FOUR ? 4 : 1);
+  asm volatile("" : "+l"(first));
+  return first;
+}
 
-FV_INLINE void add_to_lane(float* first, const float* four) {
+FV_INLINE void add_to_patch(float* first, const float* four) {
   if constexpr (ADDS_FOUR) {
     asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(first), "f"(four[0]), "f"(four[1]), "f"(four[2]),
                  "f"(four[3])
@@ -29,8 +37,6 @@ FV_INLINE void add_to_lane(float* first, const float* four) {
       asm volatile("red.global.add.f32 [%0], %1;" ::"l"(first + 32 * i), "f"(four[i]) : "memory");
   }
 }
-
-FV_INLINE void add_to_patch(float* patch, const float* four) { add_to_lane(patch + lane_in_patch(), four); }
 
 // Rows `row` and `row + 8`.
 FV_INLINE void read_patch(float (&rows)[2][8], const float* patch, int row) {
