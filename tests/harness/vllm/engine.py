@@ -12,6 +12,7 @@ import transformers
 from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.config import PoolerConfig
 from vllm.platforms import current_platform
+from vllm.v1.executor.abstract import Executor
 
 from foveal._operations.attention import PAGED, VARLEN
 from harness.spies import spy
@@ -58,16 +59,27 @@ def _start(folder, graphs=None, compiled=False, invariant=False, scales=None, **
     else:
         compilation = {"cudagraph_mode": graphs or "NONE", "cudagraph_capture_sizes": [1, 2, 4, 8, 32, 160]}
         compilation |= {} if compiled else {"mode": 0}
-    llm = LLM(str(folder), compilation_config=compilation, **_DEFAULTS | options)
-    for layer in _layers(llm) if scales else ():  # as a checkpoint's would be
-        for name, scale in zip("kv", scales, strict=True):
-            getattr(layer, f"_{name}_scale").fill_(scale)
-            setattr(layer, f"_{name}_scale_float", scale)
-    return llm
+    if scales:
+        _load_scales(scales)
+    return LLM(str(folder), compilation_config=compilation, **_DEFAULTS | options)
 
 
-def _layers(llm):
-    layers = llm.llm_engine.vllm_config.compilation_config.static_forward_context.values()
+def _load_scales(scales):
+    """As a checkpoint's are, they must be set before graphs are captured: vLLM's writes leave out a scale of 1."""
+    warm_up = Executor.compile_or_warm_up_model
+
+    def load_and_warm_up(executor):
+        for layer in _layers(executor):
+            for name, scale in zip("kv", scales, strict=True):
+                getattr(layer, f"_{name}_scale").fill_(scale)
+                setattr(layer, f"_{name}_scale_float", scale)
+        return warm_up(executor)
+
+    Executor.compile_or_warm_up_model = load_and_warm_up
+
+
+def _layers(engine):
+    layers = engine.vllm_config.compilation_config.static_forward_context.values()
     return [layer for layer in layers if hasattr(layer, "impl")]
 
 
@@ -81,7 +93,7 @@ def _finish(llm, replays=(), calls=()):
     import foveal
 
     foveal.synchronize()  # It raises what a kernel has found wrong, in vLLM's dummy batches too.
-    backends = {base.__module__ for layer in _layers(llm) for base in type(layer.impl).__mro__}
+    backends = {base.__module__ for layer in _layers(llm.llm_engine) for base in type(layer.impl).__mro__}
     counters = {x.name.removeprefix("vllm:"): x.value for x in llm.get_metrics() if hasattr(x, "value")}
     blocks = llm.llm_engine.vllm_config.cache_config.num_gpu_blocks
     return Engine(backends, counters, len(replays), blocks, {call["precision"] for call, _ in calls})
