@@ -86,15 +86,6 @@ def _in_turns(cases):
     return [case[_digit_sum(index, len(case)) % len(case) if case[1:] else 0] for index, case in enumerate(cases)]
 
 
-def _spare_compiles(items):
-    """Every second case of each test of CUDA's machine code. Each takes seconds."""
-    tests = defaultdict(list)
-    for item in items:
-        if item.path.name == "test_cuda_compile.py":
-            tests[item.function].append(item)
-    return {item for cases in tests.values() if len(cases) > 2 for item in cases[1::2]}
-
-
 def affordable(items):
     chosen, tests = [], defaultdict(lambda: defaultdict(list))
     for item in items:
@@ -109,4 +100,4 @@ def affordable(items):
     for (_, backend), by_name in tests.items():
         cases = list(by_name.values())
         chosen += _in_turns(_simulated(cases) if backend is SIMULATOR else cases)
-    return {item for item in chosen if not _repeats_another(item, _backend(item))} - _spare_compiles(chosen)
+    return {item for item in chosen if not _repeats_another(item, _backend(item))}

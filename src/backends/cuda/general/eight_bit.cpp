@@ -20,7 +20,7 @@ EightBitDesign design_for(const AttentionProblem& problem) {
           .tile_rows = abi::kMmaRows * row_tiles * kWarps,
           .resident = 2,
           .integer_values = true,
-          .costs = {.query = 400, .key = 700, .call = 200'000, .padded_score = 0.7F}};
+          .costs = {.query = 600, .key = 1050, .call = 300'000, .padded_score = 0.78F}};
 }
 
 }  // namespace
