@@ -11,6 +11,7 @@ struct Consumer : Handover {
   static constexpr bool SUMS_V = COMPUTES_P && BY_KEYS;
   // The product adds -delta or starts from it, which spares the registers that would hold it until that is done.
   static constexpr bool DP_HAS_DELTA = BY_KEYS && !DROPOUT;
+  static constexpr bool DQ_IN_EVERY_STEP = ADDS_DQ && PANELS<0> == GROUPS;
 
   const Maps& maps;
 
@@ -19,7 +20,6 @@ struct Consumer : Handover {
   Recompute recompute;
   OwnStatistics own_statistics;
   ColumnAdder adder;
-  u32 own_ds;             // where this lane stores its first slice of dS, in the first slot
   Accumulator<DIM> sums;  // dK in the pass over keys, and otherwise dQ
   Accumulator<DIM_V> sums_v;
 
@@ -173,7 +173,7 @@ struct Consumer : Handover {
     if (COMPUTES_DS) pin(ds);
     pin_sums();
     ping_pong_wait();
-    if constexpr (ADDS_DQ && PANELS < 0 >> 1) {
+    if constexpr (DQ_IN_EVERY_STEP) {
       if (waiting) {
         accumulate_beside_dq(weights, ds, stage.slot, slot.slot);
         return pin_sums();
