@@ -57,6 +57,7 @@ def _fastest(work: str, group: str) -> Fastest:
 
 _LLAMA, _FLEX, _FUNCTIONS = "a Llama .*", "options against FlexAttention", "score and mask functions"
 _MODELS = "real models' shapes( backward)?, burst"
+_UNMASKED = "^(?!.*(window=|short turn))"
 _MASKS, _BIAS = "^(?!.*bias)", "bias"
 
 
@@ -89,7 +90,6 @@ _README = [
     _patched("The same, with 8-bit attention", "h100", "^Wan.*8 bits$"),
     _patched("H100, ViT-B/16 at batch 256", "h100", "^ViT"),
     _patched("H100, MiniLM at batch 1", "h100", "^MiniLM"),
-    _patched("CPU with AMX, ViT-B/16 at batch 256", "h100-host", "^ViT"),
     Recorded("H100, a whole 1B Llama, training", "torch SDPA", "h100", _LLAMA, "training"),
     Recorded("H100, a whole 1B Llama, decoding", "torch SDPA", "h100", _LLAMA, "decoding"),
     _eight_bits("H100, 8-bit attention at 16k tokens", "torch SDPA with cuDNN, in bfloat16", "at 16k.*"),
@@ -97,25 +97,22 @@ _README = [
     _fastest("H100, bfloat16, backward", "backward"),
     Recorded("H100, bfloat16, both passes", "torch SDPA with cuDNN", "h100", "hopper( backward)?, burst"),
     Recorded(
-        "H100, real models' shapes without a window, both passes", "torch SDPA", "h100", _MODELS, "^(?!.*window=)"
+        "H100, real models' shapes that SDPA takes without a mask, both passes",
+        "torch SDPA",
+        "h100",
+        _MODELS,
+        _UNMASKED,
     ),
-    Recorded("H100, a window, softcap, ALiBi or documents, both passes", "FlexAttention", "h100", f"{_FLEX}.*, burst"),
     Recorded("H100, masks as functions, both passes", "FlexAttention", "h100", f"{_FUNCTIONS}(, backward)?", _MASKS),
-    Recorded("H100, a learned relative bias, forward", "FlexAttention", "h100", _FUNCTIONS, _BIAS),
     _serving("H100, paged decode", "FlashInfer, FlashAttention 3", r"^(decode|wide|speculative) \d(?!.*int)"),
     _serving("H100, MLA decode", "FlashInfer, FlashAttention 3, FlashMLA", r"^mla \d"),
     _serving("H100, decode with a shared prefix", "FlashInfer's cascade", r"^shared \d"),
-    _serving("H100, prefill from an fp8 cache", "FlashInfer", "^prefill.* fp8"),
-    _serving("H100, a prefill among decodes", "FlashAttention 3", r"^mixed \d"),
     _chosen("H100, 2,048 chosen keys of 32k, Qwen4's shape", "vLLM's Triton kernel", "^qwen4"),
     Recorded("General family on an H100, forward", "torch SDPA with FlashAttention 2", "h100", "general, burst"),
     Recorded("General family on an H100, backward", "The same", "h100", "general backward, burst"),
     Recorded("CPU with AVX2, float32, both passes", "torch SDPA", "zen3", "cpu float32( backward)?"),
     Recorded("CPU with AVX-512, float32, both passes", "torch SDPA", "epyc", "cpu float32( backward)?"),
-    Recorded("CPU with AVX-512, score and mask functions, forward", "FlexAttention", "epyc", _FUNCTIONS),
     Recorded("CPU with AMX, bfloat16, both passes", "torch SDPA", "amx", "cpu bfloat16( backward)?"),
-    Recorded("CPU with AVX-512, a whole 135M Llama, training", "torch SDPA", "epyc", _LLAMA, "training"),
-    Recorded("CPU with AVX-512, a whole 135M Llama, decoding", "torch SDPA", "epyc", _LLAMA, "decoding"),
 ]
 
 _VLLM = [
@@ -153,7 +150,7 @@ _H100 = [
     Recorded("Backward", "SDPA, cuDNN", "h100", "hopper backward, burst"),
     Recorded("The shapes of real models, forward", "SDPA", "h100", "real models' shapes, burst"),
     Recorded("The same, backward", "SDPA", "h100", "real models' shapes backward, burst"),
-    Recorded("Both, but for those that SDPA takes as a mask", "SDPA", "h100", _MODELS, "^(?!.*(window=|short turn))"),
+    Recorded("Both, except those that SDPA takes as a mask", "SDPA", "h100", _MODELS, _UNMASKED),
     Recorded("Heads of 512, forward", "SDPA", "h100", "dim 512, burst"),
     Recorded("ViT shapes", "SDPA", "h100", "vit, burst"),
     Recorded("ViT shapes in float32", "SDPA", "h100", "float32, burst"),
@@ -219,7 +216,7 @@ _GENERAL = [
 
 _EPYC = [
     Recorded("float32, forward", "SDPA", "epyc", "cpu float32"),
-    Recorded("The same", "ONNX Runtime", "epyc", "cpu float32 against ONNX Runtime"),
+    Recorded("float32, forward", "ONNX Runtime", "epyc", "cpu float32 against ONNX Runtime"),
     Recorded("float32, backward", "SDPA", "epyc", "cpu float32 backward"),
     Recorded("bfloat16, forward", "SDPA", "epyc", "cpu bfloat16"),
     Recorded("bfloat16, backward", "SDPA", "epyc", "cpu bfloat16 backward"),
@@ -230,7 +227,7 @@ _EPYC = [
     Recorded("Eight patterns as functions, float32, forward", "FlexAttention", "epyc", _FUNCTIONS),
     Recorded("The same, backward, for each visible score", "foveal, dense", "epyc", f"{_FUNCTIONS}, backward"),
     Recorded("Paged decode", "SDPA, unpaged", "epyc", "paged decode"),
-    Recorded("The same", "Only reading the cache", "epyc", "paged decode against reading the cache"),
+    Recorded("Paged decode", "Only reading the cache", "epyc", "paged decode against reading the cache"),
     Recorded("Paged decode from an fp8 cache", "foveal, bfloat16 cache", "epyc", "fp8 decode"),
     Recorded("Paged decode from an int8 or int4 cache", "foveal, bfloat16 cache", "epyc", "serving", "int[48]$"),
     Recorded("Decode with shared prefixes", "foveal, unshared", "epyc", "serving", "^shared"),

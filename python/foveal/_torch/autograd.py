@@ -49,7 +49,7 @@ def check_differentiable(operation: Operation, call: Call, wanted: Sequence[str]
     for name in wanted:
         check_precision(operation.name, call.get("precision"), name)
         if operation.gradient is not None and name not in operation.gradient.inputs:
-            *others, last = operation.gradient.inputs
+            *others, last = (x.replace("captured", "what score_mod captures") for x in operation.gradient.inputs)
             raise ValueError(
                 f"{operation.name}: {name} requires a gradient, but only {', '.join(others)} and {last} get one; "
                 "detach it"
