@@ -100,6 +100,21 @@ TEST_P(Serving, WritingCopyingAndAttending) {
   }
 }
 
+TEST_P(Serving, ARunOfSlotsIsTransposedIntoTheSplitLayout) {
+  constexpr int64_t kFirst = 2, kTokens = 20, kSlots = 11, kColumns = 13;
+  Arrays dense;
+  const TensorView x = dense.normal(dtype(), {kTokens, 1, kColumns}),
+                   values = dense.make(dtype(), {2, 1, kColumns, kSlots});
+  TensorView keys = dense.make(dtype(), {2, 1, kColumns, kSlots});
+  keys.rank = 5;
+  keys.shape[4] = keys.strides[4] = 1;
+  reshape_and_cache(x, x, keys, values, numbered({kTokens}, [](const Index& at) { return kFirst + at[0]; }));
+  for_each_index(x, [&](const Index& at) {
+    const int64_t slot = kFirst + at[0];
+    ASSERT_EQ(load(values, {slot / kSlots, 0, at[2], slot % kSlots}), load(x, at));
+  });
+}
+
 TEST_P(Serving, Fp8KeepsWhatItCanHold) {
   for (const DType stored : {DType::float8_e4m3, DType::float8_e5m2}) {
     const Inputs x = make_tokens(kSizes, stored == DType::float8_e4m3 ? 1 : 27);

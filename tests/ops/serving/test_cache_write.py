@@ -55,6 +55,14 @@ def test_a_prompt_into_the_split_layout(backend, dtype):
     check(backend, caches, *tokens(backend, dtype, 515, 2, 144, 72), some_slots(backend, 515, among=640))
 
 
+@with_dtypes("page, dim, dim_v", [(16, 64, 64), (11, 24, 13), (40, 8, 3)])
+def test_runs_of_slots_in_the_split_layout(cpu, page, dim, dim_v, dtype):
+    """A CPU copies the tokens of consecutive slots together."""
+    slots = torch.cat([torch.arange(3, 70), torch.tensor([-1]), torch.arange(70, 79), torch.arange(90, 120)])
+    caches = Caches(cpu, dtype, "split", blocks=12, page=page, dim=dim, dim_v=dim_v)
+    check(cpu, caches, *tokens(cpu, dtype, len(slots), 2, dim, dim_v), slots)
+
+
 @with_dtypes("x", [1, 2, 64])
 def test_any_x(backend, x, dtype):
     check(backend, Caches(backend, dtype, "split", x=x), *tokens(backend, dtype), some_slots(backend))

@@ -1,34 +1,15 @@
 #include "backends/cpu/tokens/cache_writer.h"
 
-#include <cstring>
+#include <algorithm>
 
 #include "backends/cpu/common/addressing.h"
+#include "backends/cpu/tokens/slot_copy.h"
 
 namespace foveal::cpu {
 namespace {
 
-template <class Element>
-void copy_strided(const char* from, int64_t from_stride, char* to, int64_t to_stride, int64_t count) {
-  constexpr int64_t kSize = sizeof(Element);
-  for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * to_stride * kSize, from + i * from_stride * kSize, kSize);
-}
-
-/// Copies a head's bits into the groups of a cache, from element `offset` on.
-void copy_head(const Rows& head, const TensorView& cache, int64_t offset) {
-  constexpr int64_t kUsualGroup = 16;  // bytes, in the split layout. A known size spares each group a call.
-  const int64_t size = size_of(cache.dtype), count = cache.shape[4], stride = cache.strides[4];
-  const auto copy = size == 1 ? copy_strided<uint8_t> : size == 2 ? copy_strided<uint16_t> : copy_strided<uint32_t>;
-  for (int64_t group = 0; group < cache.shape[3]; ++group) {
-    const char* from = static_cast<const char*>(head.base) + group * count * head.column_stride * size;
-    char* to = static_cast<char*>(cache.data) + (offset + group * cache.strides[3]) * size;
-    if (head.column_stride != 1 || stride != 1) {
-      copy(from, head.column_stride, to, stride, count);
-    } else if (count * size == kUsualGroup) {
-      std::memcpy(to, from, kUsualGroup);
-    } else {
-      std::memcpy(to, from, count * size);
-    }
-  }
+int64_t slot_offset(const PagedCache& cache, int64_t slot) {
+  return slot / cache.page() * cache.view.strides[0] + slot % cache.page() * cache.view.strides[1];
 }
 
 }  // namespace
@@ -49,8 +30,7 @@ HeadRun CacheWriter::as_fp8(const HeadRun& run, const PagedCache& cache, int64_t
 
 void CacheWriter::store(const HeadRun& run, const PagedCache& cache, int64_t slot, int64_t first) const {
   const TensorView& view = cache.view;
-  const int64_t offset =
-      slot / cache.page() * view.strides[0] + slot % cache.page() * view.strides[1] + first * view.strides[2];
+  const int64_t offset = slot_offset(cache, slot) + first * view.strides[2];
   if (is_integer(cache.format)) {
     HeadRun::Offsets offsets;
     Rows target = HeadRun{row_at(view, offset), view.strides[2], run.count}.rows(offsets);
@@ -59,7 +39,57 @@ void CacheWriter::store(const HeadRun& run, const PagedCache& cache, int64_t slo
     return;
   }
   const HeadRun source = is_fp8(cache.format) ? as_fp8(run, cache, first) : run;
-  for (int head = 0; head < run.count; ++head) copy_head(source.head(head), view, offset + head * view.strides[2]);
+  for (int head = 0; head < run.count; ++head) copy_to_slots(source.head(head), view, offset + head * view.strides[2]);
+}
+
+bool SlotRun::takes(const HeadStream& stream) {
+  if (stream.to || !stream.cache || stream.rotates) return false;
+  const PagedCache& cache = *stream.cache;
+  return !is_fp8(cache.format) && !is_integer(cache.format) && cache.view.strides[1] < stream.dim();
+}
+
+void SlotRun::add(int64_t token, int64_t slot) {
+  if (count_ == kMaxTokens || slot != first_slot_ + count_ || starts_page(slot)) flush();
+  if (count_ == 0) first_slot_ = slot;
+  tokens_[count_++] = token;
+  if (count_ > 1) prefetch_share(slot);
+}
+
+/// A run that has begun is likely to fill its page, so each token prefetches an equal share of that.
+void SlotRun::prefetch_share(int64_t slot) const {
+  for (const HeadStream& stream : problem_.streams) {
+    if (!takes(stream)) continue;
+    const PagedCache& cache = *stream.cache;
+    Rows share = row_at(cache.view, slot / cache.page() * cache.view.strides[0]);
+    share.columns = static_cast<int>(stream.dim());
+    share.column_stride = 1;
+    HeadRun{share, cache.view.strides[2], static_cast<int>(stream.heads())}.prefetch(slot % cache.page() *
+                                                                                     stream.dim());
+  }
+}
+
+bool SlotRun::starts_page(int64_t slot) const {
+  return std::ranges::any_of(problem_.streams,
+                             [&](const HeadStream& each) { return takes(each) && slot % each.cache->page() == 0; });
+}
+
+void SlotRun::flush() {
+  if (count_ == 0) return;
+  for (const HeadStream& stream : problem_.streams) {
+    if (!takes(stream)) continue;
+    const TensorView &from = stream.from, &cache = stream.cache->view;
+    const int head_axis = from.rank - 2;
+    std::array<int64_t, kMaxTokens> offsets;
+    for (int i = 0; i < count_; ++i) offsets[i] = token_offset(from, head_axis, tokens_[i]);
+    const int64_t offset = slot_offset(*stream.cache, first_slot_);
+    for (int64_t head = 0; head < stream.heads(); ++head) {
+      Rows tokens = row_at(from, head * from.strides[head_axis]);
+      tokens.offsets = offsets.data();
+      tokens.count = count_;
+      copy_to_slots(tokens, cache, offset + head * cache.strides[2]);
+    }
+  }
+  count_ = 0;
 }
 
 }  // namespace foveal::cpu

@@ -14,8 +14,17 @@ namespace {
 class TokenWorker {
  public:
   TokenWorker(const TokenProblem& problem, const Kernels& kernels)
-      : problem_(problem), heads_(problem, kernels), cache_(heads_, kernels, rows_, heads_.buffer(2)) {}
+      : problem_(problem),
+        heads_(problem, kernels),
+        cache_(heads_, kernels, rows_, heads_.buffer(2)),
+        copies_(problem) {}
 
+  void drain(TaskQueue& queue) {
+    queue.drain([&](int64_t token) { run(token); });
+    copies_.flush();
+  }
+
+ private:
   void run(int64_t token) {
     const auto& slots = problem_.slots;
     const int64_t slot = slots && token < slots->shape[0] ? index_at(*slots, token * slots->strides[0]) : -1;
@@ -27,16 +36,16 @@ class TokenWorker {
         source.prefetch(HeadBuffers::token_stride(stream.from));
         if (stream.to) {
           rewrite(index, source, heads_.run(*stream.to, first));
-        } else if (stream.cache && slot >= 0) {
+        } else if (stream.cache && slot >= 0 && !SlotRun::takes(stream)) {
           if (stream.rotates)
             source = rewrite(index, source, source.moved_to(rounded_, source.first.dtype, stream.dim()));
           cache_.store(source, *stream.cache, slot, first);
         }
       }
     }
+    if (slot >= 0) copies_.add(token, slot);
   }
 
- private:
   HeadRun rewrite(size_t index, const HeadRun& from, const HeadRun& to) {
     const HeadStream& stream = problem_.streams[index];
     const FloatRows rows = heads_.read(from, rows_);
@@ -51,6 +60,7 @@ class TokenWorker {
   HeadBuffers heads_;
   float *rows_ = heads_.buffer(0), *rounded_ = heads_.buffer(1);
   CacheWriter cache_;
+  SlotRun copies_;
 };
 
 }  // namespace
@@ -58,10 +68,8 @@ class TokenWorker {
 void rewrite_tokens(const TokenProblem& problem) {
   const Isa& isa = chosen_isa();
   note_kernel(std::string("cpu ").append(isa.name).append(" tokens"));
-  in_parallel(light_tasks(problem.tokens(), elements_per_token(problem)), [&](TaskQueue& queue) {
-    TokenWorker worker(problem, *isa.kernels);
-    queue.drain([&](int64_t token) { worker.run(token); });
-  });
+  in_parallel(light_tasks(problem.tokens(), elements_per_token(problem)),
+              [&](TaskQueue& queue) { TokenWorker(problem, *isa.kernels).drain(queue); });
 }
 
 }  // namespace foveal::cpu
