@@ -1,6 +1,7 @@
 #include "backends/cpu/tokens/cache_writer.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "backends/cpu/common/addressing.h"
 #include "backends/cpu/tokens/slot_copy.h"
@@ -39,6 +40,13 @@ void CacheWriter::store(const HeadRun& run, const PagedCache& cache, int64_t slo
     return;
   }
   const HeadRun source = is_fp8(cache.format) ? as_fp8(run, cache, first) : run;
+  const int64_t dim = source.first.columns, size = size_of(view.dtype);
+  if (source.first.column_stride == 1 && source.stride == dim && view.shape[4] == dim && view.strides[4] == 1 &&
+      view.strides[2] == dim) {
+    // One long copy is faster than one for each head.
+    std::memcpy(static_cast<char*>(view.data) + offset * size, source.first.base, run.count * dim * size);
+    return;
+  }
   for (int head = 0; head < run.count; ++head) copy_to_slots(source.head(head), view, offset + head * view.strides[2]);
 }
 
