@@ -77,6 +77,17 @@ TEST_P(Cpu8Bit, FunctionsSeeTheTrueScores) {
   check(x, options);
 }
 
+/// Only some lanes outgrow their row max, and a row max that lags must not let the largest values overflow.
+TEST_P(Cpu8Bit, ScoresThatRiseOrFall) {
+  const Inputs x = make_inputs(64, 64);
+  AttentionOptions options;
+  options.score_mod = score() + key() * (query() % 7 - 2) * 0.03;
+  check(x, options);
+  fill(x.v, [](const Index&) { return 3e38; });
+  const TensorView out = attend(x, options).out;
+  for_each_index(out, [&](const Index& at) { ASSERT_NEAR(load(out, at) / 3e38, 1, 0.02); });
+}
+
 TEST_P(Cpu8Bit, TheTilingChangesNoBit) {
   const Inputs x = make_inputs(64, 64);
   AttentionOptions options;

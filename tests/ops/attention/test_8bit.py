@@ -143,6 +143,13 @@ def test_uneven_activations(backend, kind):
     assert_near((out / quieten, lse), (expected / quieten, expected_lse), 0.3 if kind == "late sinks" else 0.1)
 
 
+@pytest.mark.parametrize("size", [1, 1e34])
+def test_scores_that_rise_or_fall(cpu, size):
+    """A CPU raises the row max only in the rows whose weights would grow too large."""
+    q, k, v = cpu.qkv(torch.float32, **SIZES | {"seq_k": 1100, "heads": 4})
+    check(cpu, q, k, v * size, alibi_slopes=torch.tensor([-0.03, 0.01, 0.04, 0.5]))
+
+
 @pytest.mark.parametrize("size", [1e-25, 1e25])
 @pytest.mark.not_simulated
 def test_tiny_and_huge_inputs(backend, size):

@@ -42,7 +42,7 @@ class PrefetchList {
   PrefetchStack* stack() { return &stack_; }
 
  private:
-  std::array<PrefetchRows, 36> entries_{};
+  std::array<PrefetchRows, 60> entries_{};
   PrefetchStack stack_{.bottom = entries_.data(), .top = entries_.data(), .interval = 1};
 };
 

@@ -22,6 +22,9 @@ struct FamilyPlan {
   const AttentionKernel* kernel;
   /// In the forward pass, in place of what the plan prefers. They are not evened out, so that they stay whole pages.
   std::optional<int> block_keys;
+  /// The forward's query tiles and key blocks are this many times their usual size. Faster products need larger ones,
+  /// to spread the cost of packing and of updating the accumulator.
+  int tile_factor = 1;
   int max_kv_heads = 1;         ///< In a work tile of the forward pass
   bool single_panel = false;    ///< Whether a KV head's rows always make one panel, and so one query tile
   bool compute_bound = true;    ///< Whether its products leave time to prefetch the next query tile
@@ -31,8 +34,10 @@ struct FamilyPlan {
   int64_t scratch_columns = 0;
   /// How many times as long its key blocks take to pack. The forward's query tiles share them, or grow.
   int packing_cost = 1;
-  int setup_cost = 0;      ///< What a work tile of the forward takes to start, in its own scores
-  bool needs_amx = false;  ///< Whether it must run under an AmxConfig
+  int setup_cost = 0;         ///< What a work tile of the forward takes to start, in its own scores
+  float max_weight = 1;       ///< The most that P can be in the forward: above 1 if the row max may lag
+  bool pairs_scores = false;  ///< Whether its backward keeps P and dS in BackwardGroup::row_pairs
+  bool needs_amx = false;     ///< Whether it must run under an AmxConfig
 };
 
 /// What the choice of a family needs to know about a sequence.

@@ -99,10 +99,14 @@ void launch(Mainloop& loop, int64_t begin, int64_t end) {
 }
 
 FamilyPlan plan(const AttentionProblem& /*problem*/, const Isa& isa) {
+  // Longer blocks round P more coarsely, which pays only on AMX.
+  const int tile_factor = isa.prefill_amx != nullptr ? 2 : 1;
   return {.kernel = &isa.prefill_8bit->attention,
-          .block_keys = 128,
+          .block_keys = kMaxByteKeys / 2 * tile_factor,
+          .tile_factor = tile_factor,
           .packing_cost = 8,
           .setup_cost = kCalibrationCost,
+          .max_weight = kMaxByteWeight,
           .needs_amx = isa.prefill_amx != nullptr};
 }
 

@@ -25,7 +25,8 @@ int choose_block_keys(const SequencePlan& plan, Tiles tiles, bool forced) {
   const std::optional<int> own = plan.family_plan.block_keys;
   if (forced) return std::min(tiles.keys, own.value_or(tiles.keys));
   if (plan.chosen) return own.value_or(tiles.keys);
-  return own && plan.end_key - plan.first_key > *own ? *own : even_block_keys(plan, own.value_or(tiles.keys));
+  if (own && plan.end_key - plan.first_key > *own) return *own;
+  return even_block_keys(plan, own.value_or(tiles.keys * plan.family_plan.tile_factor));
 }
 
 /// In rows times keys, for one KV head. Even with no keys there is the output to write.
@@ -202,6 +203,7 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Isa& isa, int th
   plan.prefixes = find_shared_prefixes(problem, lists);
   plan.sequences.reserve(sequence_count(problem) + plan.prefixes.size());
 
+  int tile_factor = 1;
   const auto add = [&](const SequencePlan& planned) {
     ForwardSequence& added = plan.sequences.emplace_back(ForwardSequence{planned});
     if (added.chosen) {
@@ -212,6 +214,7 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Isa& isa, int th
     }
     added.block_keys = choose_block_keys(added, tiles, forced.has_value());
     plan.tiles.keys = std::max(plan.tiles.keys, added.block_keys);
+    tile_factor = std::max(tile_factor, added.family_plan.tile_factor);
     plan.scratch_columns = std::max(plan.scratch_columns, added.family_plan.scratch_columns);
     plan.setup_cost = std::max(plan.setup_cost, added.family_plan.setup_cost);
     plan.cost += cost(added) * static_cast<double>(problem.kv_heads);
@@ -240,7 +243,7 @@ ForwardPlan plan_forward(const AttentionProblem& problem, const Isa& isa, int th
   place_partials(plan);
   share_blocks(plan);
   group_heads(plan);
-  const int tile_rows = forced || plan.packing_cost == 1 ? tiles.queries : 2 * tiles.queries;
+  const int tile_rows = forced ? tiles.queries : tiles.queries * (plan.packing_cost == 1 ? tile_factor : 2);
   tile_queries(plan, problem.chosen ? plan.tiles.queries : tile_rows);
   if (!forced && !problem.chosen) balance(plan);
   plan.grain = choose_grain(plan);

@@ -111,7 +111,7 @@ void ForwardWorker::store(QueryPanel& panel) {
 /// Runs the main loop again, with P shrunk by the factor that it returns, so that huge values cannot overflow the
 /// accumulator. Always shrinking P would lose tiny values instead.
 float ForwardWorker::launch_shrunk(int64_t begin, int64_t end) {
-  loop_.params.shrink = shrink_for(static_cast<float>(end - begin));
+  loop_.params.shrink = shrink_for(static_cast<float>(end - begin) * loop_.work.plan->family_plan.max_weight);
   loop_.work.plan->family->launch(loop_, begin, end);
   return std::exchange(loop_.params.shrink, 1);
 }

@@ -70,7 +70,7 @@ class AmxByteProducts {
         AmxProduct<V, kVectors, AmxTypes::signed_by_unsigned_bytes>::multiply(v, p.data, tiles, {sums[i % 2]});
         prefetcher.advance(int64_t{tiles} * kIterationsPerAmxTile);
       }
-      if (i > 0) add_sums<kVectors>({sums[(i - 1) % 2]}, product.updates, product.acc.from((i - 1) * kAmxSide));
+      if (i > 0) add_sums<kVectors>({sums[(i - 1) % 2]}, product.scales, product.acc.from((i - 1) * kAmxSide));
     }
   }
 
@@ -86,12 +86,12 @@ class AmxByteProducts {
   }
 
   template <int kVectors>
-  FOVEAL_INLINE static void add_sums(ConstPanelTile<V> sums, const AccUpdate<V>* updates, PanelTile<V> acc) {
+  FOVEAL_INLINE static void add_sums(ConstPanelTile<V> sums, const Float<V>* scales, PanelTile<V> acc) {
     for (int v = 0; v < kVectors; ++v) {
-      const AccUpdate<V> update = updates[v];
+      const Float<V> scale = scales[v];
       FOVEAL_UNROLL
       for (int column = 0; column < kAmxSide; ++column) {
-        acc.set(column, v, update(acc.get(column, v), as_int<V>(sums.get(column, v))));
+        acc.set(column, v, V::fma(real<V>(as_int<V>(sums.get(column, v))), scale, acc.get(column, v)));
       }
     }
   }

@@ -45,7 +45,7 @@ struct EightBitPrefill {
     const bool finite = all_finite<V>(values.sizes, values.keys);
     for (int v = 0; v * V::kLanes < qk.rows; ++v) {
       const ByteSoftmax<V> softmax(step, visible, v * V::kLanes, qk.counts[v]);
-      pv.updates[v] = softmax.run(step, values.sizes + visible.begin, finite, visible.begin - pv.begin);
+      pv.scales[v] = softmax.run(step, values.sizes + visible.begin, finite, visible.begin - pv.begin);
     }
   }
 

@@ -70,10 +70,11 @@ class ByteDotProducts {
       if (depths[0] < depths[kVectors - 1]) pv.extend(words, {p.data}, depths);
       FOVEAL_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const AccUpdate<V> update = product.updates[v];
+        const Float<V> scale = product.scales[v];
         FOVEAL_UNROLL
         for (int i = 0; i < Tile::kHeight; ++i) {
-          acc.set(column + i, v, update(acc.get(column + i, v), as_int<V>(pv.sum(i, v)) - as_int<V>(excess[v])));
+          const Float<V> sum = real<V>(as_int<V>(pv.sum(i, v)) - as_int<V>(excess[v]));
+          acc.set(column + i, v, V::fma(sum, scale, acc.get(column + i, v)));
         }
       }
     }

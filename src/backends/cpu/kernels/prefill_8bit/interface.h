@@ -5,6 +5,11 @@
 
 namespace foveal::cpu {
 
+/// The most keys in a block
+constexpr int kMaxByteKeys = 256;
+/// The row max may lag behind the scores until a block's P adds up to this.
+constexpr float kMaxByteWeight = 0x1p20f;
+
 /// How one KV head of one sequence is prepared for rounding, as padded rows. Any calibration leaves the exact result
 /// as it is, and a good one makes the rounding errors small.
 struct alignas(64) Calibration {
