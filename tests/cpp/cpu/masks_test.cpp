@@ -109,6 +109,18 @@ TEST_P(CpuMasks, HiddenBlocksOfATensorAreNeverMultiplied) {
   EXPECT_THAT(last_kernel(), HasSubstr("prefill"));
 }
 
+// The bfloat16 kernels read such a mask in place. Its rows end within a pair.
+TEST_P(CpuMasks, AMaskInTheDtypeOfTheInputsHidesKeysAtBothEnds) {
+  const Inputs inputs = make_inputs({.batch = 1, .seq_q = 53, .seq_k = 107, .heads = 1, .dim = 35, .dim_v = 48});
+  AttentionOptions options;
+  options.mask = arrays_.make(dtype(), {53, 107});
+  fill(*options.mask, [](const Index& at) {
+    return at[1] < 19 || (at[0] < 40 && at[1] > 90) ? -INFINITY : std::sin(at[0] + 3 * at[1]);
+  });
+  EXPECT_EQ(fault(inputs, options), "");
+  EXPECT_EQ(backward_fault(inputs, options), "");
+}
+
 FOVEAL_ON_EVERY_KERNEL(CpuMasks);
 
 /// A problem with a mask and no other tensors, which is enough for lists and plans.

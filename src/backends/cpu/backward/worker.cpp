@@ -220,12 +220,12 @@ int BackwardWorker::bind(const PanelGroup& rows, const KvBlock& block, const int
            .slots = slots,
            .staging = staging_,
            .row_pairs = row_pairs_};
-  // The gathered kernel finishes a vector of rows before it starts the next, so all its panels share their scratch.
+  // The panels share their scratch if the kernel is done with one's S and dP before it starts the next.
   const bool gathered = work_->plan->gathered();
   int keys = 0;
   for (int index = 0; index < group.panels; ++index) {
     BackwardPanel& panel = rows.panels[index];
-    const int64_t scratch = (gathered ? 0 : index * panel_floats_) + margin;
+    const int64_t scratch = (gathered || work_->plan->family_plan.pairs_scores ? 0 : index * panel_floats_) + margin;
     group.steps[index] = {{.params = &params_,
                            .block = &block,
                            .prefetch = prefetch_.stack(),

@@ -92,7 +92,12 @@ extern constinit const Family kAmxPrefillFamily = {
         },
     .plan =
         [](const AttentionProblem& /*problem*/, const Isa& isa) {
-          return FamilyPlan{.kernel = isa.prefill_amx, .streams_panels = true, .speed = 2.5, .needs_amx = true};
+          return FamilyPlan{.kernel = isa.prefill_amx,
+                            .tile_factor = 2,
+                            .streams_panels = true,
+                            .speed = 2.5,
+                            .pairs_scores = true,
+                            .needs_amx = true};
         },
     .launch = launch};
 
@@ -102,8 +107,10 @@ extern constinit const Family kBf16PrefillFamily = {
         [](const AttentionProblem& problem, const Isa& isa, const Workload& /*work*/) {
           return isa.prefill_bf16 == nullptr ? "the instruction set is not avx512_bf16" : why_not_bfloat16(problem);
         },
-    .plan = [](const AttentionProblem& /*problem*/,
-               const Isa& isa) { return FamilyPlan{.kernel = isa.prefill_bf16, .streams_panels = true, .speed = 1.6}; },
+    .plan =
+        [](const AttentionProblem& /*problem*/, const Isa& isa) {
+          return FamilyPlan{.kernel = isa.prefill_bf16, .streams_panels = true, .speed = 1.6, .pairs_scores = true};
+        },
     .launch = launch};
 
 extern constinit const Family kPrefillFamily = {

@@ -47,16 +47,29 @@ FOVEAL_INLINE void exp2(Float<V> (&x)[kCount]) {
   }
 }
 
-/// The same, with a relative error of about 2e-3.
+/// Fits of 2^x from 0 to 1 that are exact at 0, with relative errors below 2.1e-3 and 9e-5.
+constexpr float kRoughExp2AboveFloor[] = {0.329932f, 0.665961f, 1.0f};
+constexpr float kBfloat16Exp2AboveFloor[] = {0.0770672f, 0.22764482f, 0.69511682f, 1.0f};
+
+/// exp2 in one step less, since V::scale rounds its power down by itself.
+template <class V, const auto& kTerms, int kCount>
+FOVEAL_INLINE void exp2_above_floor(Float<V> (&x)[kCount]) {
+  FOVEAL_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const Float<V> fraction = V::above_floor(x[i]);
+    Float<V> y = V::splat(kTerms[0]);
+    FOVEAL_UNROLL
+    for (unsigned term = 1; term < sizeof kTerms / sizeof(float); ++term)
+      y = V::fma(y, fraction, V::splat(kTerms[term]));
+    x[i] = V::scale(y, x[i]);
+  }
+}
+
+/// exp2 with a relative error of about 2e-3.
 template <class V, int kCount>
 FOVEAL_INLINE void rough_exp2(Float<V> (&x)[kCount]) {
   if constexpr (requires { V::above_floor(x[0]); }) {
-    // V::scale rounds its power down by itself, so this fit is from 0 to 1.
-    FOVEAL_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const Float<V> f = V::above_floor(x[i]);
-      x[i] = V::scale(V::fma(V::fma(V::splat(0.329932f), f, V::splat(0.665961f)), f, V::splat(1)), x[i]);
-    }
+    exp2_above_floor<V, kRoughExp2AboveFloor>(x);
   } else {
     exp2<V, kRoughExp2>(x);
   }

@@ -31,21 +31,46 @@ constexpr int words(int elements) {
   return (elements + kElementsPerWord<V> - 1) / kElementsPerWord<V>;
 }
 
+/// Whether the rows hold pairs of bfloat16 already, which can be moved without being widened.
+template <class V>
+FOVEAL_INLINE bool holds_pairs(const Rows& rows) {
+  return rows.dtype == DType::bfloat16 && rows.column_stride == 1;
+}
+
+template <class V>
+FOVEAL_INLINE Float<V> low_of_pairs(Float<V> pairs) {
+  return as_float<V>(as_bits<V>(pairs) << 16);
+}
+
+template <class V>
+FOVEAL_INLINE Float<V> high_of_pairs(Float<V> pairs) {
+  return as_float<V>(as_bits<V>(pairs) & 0xffff0000U);
+}
+
+/// Rows `stride` words apart, with pairs along the columns, and zeros after those to fill a vector.
+template <class V>
+void pack_row_pairs(const Rows source, float scale, int64_t stride, float* target) {
+  constexpr int kColumns = 2 * V::kLanes;
+  if (scale == 1 && holds_pairs<V>(source)) {
+    for (int column = 0; column < source.columns; column += kColumns) {
+      const BFloat* const from = static_cast<const BFloat*>(source.base) + column;
+      for (int row = 0; row < source.count; ++row)
+        store<V>(target + row * stride + column / 2,
+                 V::load_pairs(from + source.offsets[row], source.columns - column));
+    }
+    return;
+  }
+  const int last = (source.columns - 1) / kColumns * V::kLanes;
+  for (int row = 0; row < source.count; ++row) store<V>(target + row * stride + last, Float<V>{});
+  for_each_vector<V>(
+      source, [=](int row, int column, Float<V> x) { V::store_pairs(target + row * stride + column / 2, x * scale); });
+}
+
 /// For a product that sums over the columns: padded rows, times `scale`, with pairs along the columns.
 template <class V>
 void pack_rows(const Rows& source, float scale, float* target) {
   if constexpr (HasDot<V>) {
-    const int64_t stride = padded<V>(source.columns);
-    if (scale == 1 && source.dtype == DType::bfloat16 && source.column_stride == 1 && source.columns % 2 == 0) {
-      for (int row = 0; row < source.count; ++row) {
-        const BFloat* from = static_cast<const BFloat*>(source.base) + source.offsets[row];
-        __builtin_memcpy(target + row * stride, from, source.columns * sizeof(BFloat));
-      }
-      return;
-    }
-    for_each_vector<V>(source, [=](int row, int column, Float<V> x) {
-      V::store_pairs(target + row * stride + column / 2, x * scale);
-    });
+    pack_row_pairs<V>(source, scale, padded<V>(source.columns), target);
   } else {
     read_scaled_rows<V>(source, scale, target);
   }
@@ -59,10 +84,12 @@ void pair_column_tiles(const Rows source, int64_t height, float* target) {
   for (int row = 0; row < source.count; row += 2, target += kMaxLanes) {
     const bool alone = row + 1 == source.count;
     const BFloat *first = base + source.offsets[row], *second = base + source.offsets[alone ? row : row + 1];
-    const uint32_t kept = alone ? 0 : ~0U;
-    for (int column = 0; column < source.columns; column += kMaxLanes) {
-      const Bits<V> low = as_bits<V>(load<V>(first + column)) >> 16, high = as_bits<V>(load<V>(second + column));
-      store<V>(target + column * height, as_float<V>(low | (high & kept)));
+    for (int column = 0; column < source.columns; column += 2 * kMaxLanes) {
+      const int left = source.columns - column;
+      Float<V> pairs[2];
+      V::zip(V::load_pairs(first + column, left), V::load_pairs(second + column, alone ? 0 : left), pairs);
+      store<V>(target + column * height, pairs[0]);
+      if (left > kMaxLanes) store<V>(target + (column + kMaxLanes) * height, pairs[1]);
     }
   }
 }
@@ -72,8 +99,7 @@ void pair_column_tiles(const Rows source, int64_t height, float* target) {
 template <class V>
 FOVEAL_INLINE void pack_column_tiles_of_height(const Rows& source, int64_t height, float* target) {
   if constexpr (HasDot<V>) {
-    if (source.dtype == DType::bfloat16 && whole_columns<V>(source) == source.columns)
-      return pair_column_tiles<V>(source, height, target);
+    if (holds_pairs<V>(source)) return pair_column_tiles<V>(source, height, target);
   }
   for_each_vector<V>(source, [=](int row, int column, Float<V> x) {
     float* to =

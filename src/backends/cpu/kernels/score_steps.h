@@ -4,7 +4,7 @@
 
 #include "backends/cpu/kernels/functions/presets.h"
 #include "backends/cpu/kernels/math.h"
-#include "backends/cpu/kernels/rows.h"
+#include "backends/cpu/kernels/packing.h"
 #include "problem/dropout.h"
 
 namespace foveal::cpu {
@@ -65,8 +65,9 @@ struct DropoutMask {
 /// The keys of a step that are worth computing, and the mask over them as an additive bias.
 struct VisibleKeys {
   int begin, count;
-  const float* bias;    ///< From key `begin`; null if there is no mask
-  int64_t bias_stride;  ///< Zero if the queries share a row
+  const float* bias;      ///< From key `begin`; null if there is no mask
+  int64_t bias_stride;    ///< Zero if the queries share a row
+  bool in_place = false;  ///< Whether the kernel is to read the step's mask itself, in the place of `bias`
 };
 
 /// read_rows, for a mask's columns at listed keys. The rows start at the first of those.
@@ -93,17 +94,30 @@ VisibleKeys find_visible_keys(const Step& step) {
   int begin = 0, end = step.end - step.begin;
   if (step.mask.count == 0) return {step.begin, end, nullptr, 0};
   const int32_t* const listed = step.listed.keys;
-  listed != nullptr ? read_listed_columns<V>(step.mask, listed, step.bias) : read_rows<V>(step.mask, step.bias);
+  // The prefill kernels transpose the mask, which takes half as long in pairs.
+  const bool in_place =
+      HasDot<V> && holds_pairs<V>(step.mask) && step.heads == nullptr && listed == nullptr && step.mask.count > 1;
+  if (listed != nullptr) {
+    read_listed_columns<V>(step.mask, listed, step.bias);
+  } else if (!in_place) {
+    read_rows<V>(step.mask, step.bias);
+  }
   const int64_t stride = padded<V>(end);
+  const auto bias_at = [&](int row, int key) {
+    if (!in_place) return load<V>(step.bias + row * stride + key);
+    const BFloat* const source = static_cast<const BFloat*>(step.mask.base) + step.mask.offsets[row];
+    return key + V::kLanes <= step.mask.columns ? load<V>(source + key) : gather<V>(source, key, step.mask);
+  };
   const auto all_masked = [&](int key) {
-    Float<V> visible{};
+    const uint32_t lanes = V::lane_bits(lane_numbers<V>() < end - key);
     for (int row = 0; row < step.mask.count; ++row) {
-      visible = load<V>(step.bias + row * stride + key) == -kInfinity ? visible : V::splat(1);
+      if ((V::lane_bits(bias_at(row, key) != -kInfinity) & lanes) != 0) return false;
     }
-    return lane_sum<V>(lane_numbers<V>() < end - key ? visible : Float<V>{}) == 0;
+    return true;
   };
   while (listed == nullptr && begin < end && all_masked(begin)) begin += V::kLanes;
   while (begin < end && all_masked((end - 1) & -V::kLanes)) end = (end - 1) & -V::kLanes;
+  if (in_place) return {.begin = step.begin + begin, .count = max<V>(end - begin, 0), .in_place = true};
   return {step.begin + begin, max<V>(end - begin, 0), step.bias + begin, step.mask.count > 1 ? stride : 0};
 }
 

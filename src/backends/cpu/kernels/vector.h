@@ -14,7 +14,7 @@
 //   transpose(x)       of kLanes vectors, in place
 //   sum4(x, p)         stores the horizontal sums of four vectors
 //   fraction, above_floor, scale   optional: the two ends of exp2 in one instruction each; see simd/avx512.h
-//   dot, pair, round_both, store_pairs   optional: bfloat16 dot products; see simd/avx512_bf16.h
+//   dot, pair, and more   optional: bfloat16 dot products and their operands; see simd/avx512_bf16.h
 //
 // Every function in this folder is a template over V, even where it makes no use of it, and calls nothing inline from
 // outside. V is local to its file, so no code built for one instruction set can be linked into another's path.
@@ -187,6 +187,7 @@ FOVEAL_INLINE void store(Half* target, Float<V> x) {
 
 template <class V>
 FOVEAL_INLINE void store(BFloat* target, Float<V> x) {
+  if constexpr (requires { V::store_rounded(target, x); }) return V::store_rounded(target, x);
   const Bits<V> bits = as_bits<V>(x), high = bits >> 16;
   const Bits<V> nearest_even = (bits + 0x7fffU + (high & 1U)) >> 16;
   // Rounding could carry a NaN's payload into its exponent and sign.

@@ -53,25 +53,18 @@ class Gradients {
     group_.kernel->multiply_qk(product);  // dP = dO V^T
     for (int row = 0; row < panel.rows; row += V::kLanes) {
       const int vector = row / V::kLanes, count = panel.counts[vector] = product.counts[vector];
-      SoftmaxBackward<V>(step, visible, row, count).run(group_.staging);
-      if constexpr (HasDot<V>) pair_rows(panel, row, count);
-      if (row + V::kLanes >= panel.rows) break;
       // A tile of dQ may have rows of the next vector too, and goes on as far as they do.
+      const int end = row + V::kLanes < panel.rows ? product.counts[vector + 1] : count;
+      const SoftmaxBackward<V> softmax(step, visible, row, count);
       const PanelTile<V> ds{step.grad_scores + row};
-      for (int key = count + kOverrun; key <= product.counts[vector + 1]; ++key) ds.set(key, Float<V>{});
-    }
-  }
-
-  /// Rounds P and dS of one vector to bfloat16, along with the zeros at either end.
-  FOVEAL_INLINE void pair_rows(const ActivePanel& panel, int row, int count) const {
-    const float *p = panel.step->scores + row, *ds = panel.step->grad_scores + row;
-    float* const p_pairs = row_pairs<V>(group_, kP, panel.begin, panel.first_row + row);
-    float* const ds_pairs = row_pairs<V>(group_, kDs, panel.begin, panel.first_row + row);
-    // The products sum over the lanes past the last row too, and those may hold NaN.
-    const Int<V> used = lane_numbers<V>() < panel.rows - row;
-    for (int64_t key = -kOverrun; key < count + kOverrun; ++key) {
-      V::store_pairs(p_pairs + key * kRowPairsStride, used ? load<V>(p + key * kPanelRows<V>) : Float<V>{});
-      V::store_pairs(ds_pairs + key * kRowPairsStride, used ? load<V>(ds + key * kPanelRows<V>) : Float<V>{});
+      if constexpr (HasDot<V>) {
+        const PairedScores<V> pairs(group_, panel.begin, panel.first_row + row, panel.rows - row, ds);
+        softmax.run(group_.staging, pairs);
+        pairs.pad(count, end);
+      } else {
+        softmax.run(group_.staging);
+        for (int key = count + kOverrun; key < end; ++key) ds.set(key, Float<V>{});
+      }
     }
   }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/backward/microkernel.h"
+#include "backends/cpu/kernels/backward/paired_scores.h"
 
 namespace foveal::cpu {
 
@@ -19,15 +20,6 @@ struct ActivePanels {
   int count, begin, end;
 };
 
-/// The left operand of dV or of dK.
-enum Transposed : uint8_t { kP, kDs };
-
-/// The word of BackwardGroup::row_pairs that has an even row.
-template <class V>
-FOVEAL_INLINE float* row_pairs(const BackwardGroup& group, Transposed which, int key, int row) {
-  return group.row_pairs + (key + kOverrun) * kRowPairsStride + (which * kGroupPanels * kMaxPanelRows + row) / 2;
-}
-
 template <class V>
 struct VectorGradients {
   static void pack_columns(const Rows& source, float* target) { pack_column_tiles<V>(source, target); }
@@ -36,7 +28,6 @@ struct VectorGradients {
     const KvBlock& block = *panel.step->block;
     const ColumnTiles k{group.keys, words<V>(block.keys.count), block.keys.columns};
     const float* ds = panel.step->grad_scores;
-    if constexpr (HasDot<V>) ds = pair_keys(panel, {group.staging});
     Prefetcher<V> prefetcher(*panel.step->prefetch);
     const auto multiply = [&](auto& dq, int row, int rows) __attribute__((always_inline)) {
       // The tile's earlier rows may see fewer keys, which the zeros past their ends cover.
@@ -70,18 +61,6 @@ struct VectorGradients {
     };
     const auto slot_of = [slots = group.slots](int key) { return slots != nullptr ? slots[key] : key; };
     accumulate_product<V>(b, acc, active.begin, active.end, multiply, slot_of);
-  }
-
- private:
-  /// dS with pairs along the keys, for each vector as far as the next one goes.
-  FOVEAL_INLINE static const float* pair_keys(const ActivePanel& panel, PanelTile<V> pairs) {
-    const ConstPanelTile<V> ds{panel.step->grad_scores};
-    for (int v = 0, last = (panel.rows - 1) / V::kLanes; v <= last; ++v) {
-      for (int key = 0, end = panel.counts[min<V>(v + 1, last)]; key < end; key += 2) {
-        pairs.set(key / 2, v, V::pair(ds.get(key, v), ds.get(key + 1, v)));
-      }
-    }
-    return pairs.data;
   }
 };
 

@@ -12,13 +12,9 @@ namespace foveal::cpu {
 template <class V>
 class PanelRows {
  public:
+  /// With dot products, zeros fill the last vector of words.
   static void pack_queries(const Rows& queries, float scale, float* staging, float* packed) {
-    const bool whole = queries.column_stride == 1 && queries.columns % kColumns == 0;
-    const int direct = whole ? queries.count & -V::kLanes : 0;
-    with_elements<V>(queries, [&](const auto* base) {
-      for (int row = 0; row < direct; row += V::kLanes)
-        pack_vector(base, queries.offsets + row, queries.columns, scale, {packed + row});
-    });
+    const int direct = pack_directly(queries, scale, packed);
     Rows rest = queries;
     rest.offsets += direct, rest.count -= direct;
     if (rest.count == 0) return;
@@ -45,23 +41,42 @@ class PanelRows {
   }
 
  private:
-  /// Those in a vector of words
-  static constexpr int kColumns = V::kLanes * kElementsPerWord<V>;
+  /// Returns how many rows it packed.
+  static int pack_directly(const Rows queries, float scale, float* packed) {
+    if constexpr (HasDot<V>) {
+      if (!holds_pairs<V>(queries)) return 0;
+      const auto* const base = static_cast<const BFloat*>(queries.base);
+      pack_vectors(queries, queries.count, packed, [=](int row, int word) {
+        if (row >= queries.count) return Float<V>{};
+        const Float<V> pairs = V::load_pairs(base + queries.offsets[row] + 2 * word, queries.columns - 2 * word);
+        // The scale is a power of two, so nothing needs rounding.
+        const Float<V> low = low_of_pairs<V>(pairs) * scale, high = high_of_pairs<V>(pairs) * scale;
+        return as_float<V>(as_bits<V>(low) >> 16 | as_bits<V>(high));
+      });
+      return queries.count;
+    } else {
+      const int rows = whole_columns<V>(queries) == queries.columns ? queries.count & -V::kLanes : 0;
+      with_elements<V>(queries, [&](const auto* base) {
+        pack_vectors(queries, rows, packed,
+                     [=](int row, int word) { return load<V>(base + queries.offsets[row] + word) * scale; });
+      });
+      return rows;
+    }
+  }
 
-  template <class T>
-  FOVEAL_INLINE static void pack_vector(const T* base, const int64_t* offsets, int columns, float scale,
-                                        PanelTile<V> target) {
-    for (int column = 0; column < columns; column += kColumns) {
-      Float<V> tile[V::kLanes];
-      FOVEAL_UNROLL
-      for (int i = 0; i < V::kLanes; ++i) {
-        const T* source = base + offsets[i] + column;
-        tile[i] = load<V>(source) * scale;
-        if constexpr (HasDot<V>) tile[i] = V::round_both(tile[i], load<V>(source + V::kLanes) * scale);
+  /// read(row, word) gives a vector of a row's words.
+  template <class Read>
+  FOVEAL_INLINE static void pack_vectors(const Rows& queries, int rows, float* packed, const Read& read) {
+    for (int row = 0; row < rows; row += V::kLanes) {
+      const PanelTile<V> target{packed + row};
+      for (int word = 0; word < words<V>(queries.columns); word += V::kLanes) {
+        Float<V> tile[V::kLanes];
+        FOVEAL_UNROLL
+        for (int i = 0; i < V::kLanes; ++i) tile[i] = read(row + i, word);
+        V::transpose(tile);
+        FOVEAL_UNROLL
+        for (int i = 0; i < V::kLanes; ++i) target.set(word + i, tile[i]);
       }
-      V::transpose(tile);
-      FOVEAL_UNROLL
-      for (int i = 0; i < V::kLanes; ++i) target.set(words<V>(column) + i, tile[i]);
     }
   }
 

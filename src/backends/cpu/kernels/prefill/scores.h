@@ -87,6 +87,9 @@ class VectorScores {
                                         {s_.data, kPanelRows<V>});
     if (params_.transform) scale(params_.score_scale);
     if (visible_.bias != nullptr) add_mask();
+    if constexpr (HasDot<V>) {
+      if (visible_.in_place) add_mask_in_pairs(step.mask, visible_.begin - step.begin);
+    }
     if (step.listed.keys != nullptr) {
       if (step.listed.seen_by != nullptr) mask_by_bits(step.listed.seen_by);
     } else {
@@ -138,6 +141,27 @@ class VectorScores {
       V::transpose(bias);
       FOVEAL_UNROLL
       for (int i = 0; i < V::kLanes; ++i) s_.set(key + i, add_bias<V>(s_.get(key + i), bias[i]));
+    }
+  }
+
+  /// For a mask of bfloat16, from `first` of its columns on.
+  [[gnu::noinline]] void add_mask_in_pairs(const Rows& mask, int first) const {
+    const PanelTile<V> s = s_;
+    const BFloat* rows[V::kLanes];
+    for (int i = 0; i < V::kLanes; ++i)
+      rows[i] = static_cast<const BFloat*>(mask.base) + mask.offsets[min<V>(row_ + i, mask.count - 1)] + first;
+    for (int key = 0, count = count_; key < count; key += 2 * V::kLanes) {
+      Float<V> pairs[V::kLanes];
+      FOVEAL_UNROLL
+      for (int i = 0; i < V::kLanes; ++i) pairs[i] = V::load_pairs(rows[i] + key, count - key);
+      V::transpose(pairs);
+      FOVEAL_UNROLL
+      for (int i = 0; i < V::kLanes; ++i) {
+        const int even = key + 2 * i;
+        if (even >= count) break;
+        s.set(even, add_bias<V>(s.get(even), low_of_pairs<V>(pairs[i])));
+        s.set(even + 1, add_bias<V>(s.get(even + 1), high_of_pairs<V>(pairs[i])));
+      }
     }
   }
 

@@ -10,14 +10,9 @@ namespace foveal::cpu {
 /// See AttentionKernel.
 template <class V>
 class AmxPrefill {
-  static void pack_queries(const Rows& queries, float scale, float* staging, float* packed) {
-    const int stride = amx_tiles<V>(queries.columns) * kAmxSide;
-    pack_amx_rows<V>(queries, scale, staging);
-    clear<V>(staging + queries.count * stride, (-queries.count & (kAmxSide - 1)) * stride);
-    transpose<V>(staging, stride, queries.count, stride, packed, kPanelRows<V>);
+  static void pack_keys(const Rows& keys, float* packed) {
+    pack_row_pairs<V>(keys, 1, amx_tiles<V>(keys.columns) * kAmxSide, packed);
   }
-
-  static void pack_keys(const Rows& keys, float* packed) { pack_amx_rows<V>(keys, 1, packed); }
 
   /// An AMX tile is summed by itself before it is added, so the rounding depends on which keys share one. The tiles of
   /// V therefore lie on the grid of the key blocks, whichever keys the work tile skips: this many zero rows lead.
@@ -100,7 +95,7 @@ class AmxPrefill {
   }
 
  public:
-  static constexpr AttentionKernel kKernel = {.pack_queries = pack_queries,
+  static constexpr AttentionKernel kKernel = {.pack_queries = PanelRows<V>::pack_queries,
                                               .pack_block = pack_block,
                                               .attend = attend,
                                               .unpack_acc = PanelRows<V>::unpack_acc,

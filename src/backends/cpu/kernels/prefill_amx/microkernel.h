@@ -27,10 +27,11 @@ constexpr int amx_tiles(int elements) {
   return (elements + 2 * kAmxSide - 1) / (2 * kAmxSide);
 }
 
-/// AMX tiles in memory, one after another along the axis that a product sums over.
+/// The left operand of a product: AMX tiles one after another along the axis that it sums over. The next kAmxSide rows
+/// start `group_stride` further on.
 struct AmxOperand {
   const float* words;
-  int64_t row_stride, tile_stride;
+  int64_t row_stride, tile_stride, group_stride = 0;
 };
 
 /// The right operand of a product: vectors of columns side by side, whose rows go along the axis that it sums over.
@@ -39,8 +40,8 @@ struct AmxColumns {
   int64_t row_stride, vector_stride;
 };
 
-/// kAmxSide indices by kVectors of a product's result, in tile registers 0 to kVectors - 1.
-template <class V, int kVectors, AmxTypes kTypes = AmxTypes::bfloat16>
+/// kGroups of kAmxSide rows by kVectors of a product's result, in the first tile registers.
+template <class V, int kVectors, AmxTypes kTypes = AmxTypes::bfloat16, int kGroups = 1>
 class AmxProduct {
  public:
   FOVEAL_INLINE static void multiply(AmxOperand a, const float* panel_tile, int tiles, PanelTile<V> result) {
@@ -49,47 +50,54 @@ class AmxProduct {
 
   /// Multiplies `tiles` AMX tiles of a by as many times kAmxSide rows of b.
   FOVEAL_INLINE static void multiply(AmxOperand a, AmxColumns b, int tiles, PanelTile<V> result) {
-    for_each_vector([]<int kVector>() { V::template tile_zero<kVector>(); });
-    // Tile registers are not renamed, so a alternates between two, lest each load wait for the products before it.
-    for (; tiles >= 2; tiles -= 2) {
-      add_next<kFirstA>(a, b);
-      add_next<kFirstA + 1>(a, b);
-    }
-    if (tiles == 1) add_next<kFirstA>(a, b);
-    for_each_vector([=]<int kVector>() { V::template tile_store<kVector>(result.at(0, kVector), kPanelRows<V>); });
+    for_each_sum([]<int kSum>() { V::template tile_zero<kSum>(); });
+    finish(a, b, tiles, result.data, kPanelRows<V>);
+  }
+
+  /// The same, added to rows that are `stride` apart.
+  FOVEAL_INLINE static void accumulate(AmxOperand a, AmxColumns b, int tiles, float* rows, int64_t stride) {
+    for_each_sum([=]<int kSum>() { V::template tile_load<kSum>(rows + offset_of(kSum, stride), stride); });
+    finish(a, b, tiles, rows, stride);
   }
 
  private:
-  /// The registers of the operands.
-  static constexpr int kFirstB = kPanelVectors, kFirstA = 2 * kPanelVectors;
+  /// The registers of the operands. They are not renamed, so an operand of a single tile alternates between two, lest
+  /// each load wait for the products before it.
+  static constexpr int kFirstA = kGroups * kVectors, kFirstB = kFirstA + max<V>(kGroups, 2);
+  static_assert(kFirstB + max<V>(kVectors, 2) <= 8);
 
-  template <int kVector = 0, class Function>
-  FOVEAL_INLINE static void for_each_vector(const Function& function) {
-    function.template operator()<kVector>();
-    if constexpr (kVector + 1 < kVectors) for_each_vector<kVector + 1>(function);
+  static constexpr int64_t offset_of(int sum, int64_t stride) {
+    return (sum / kVectors * stride + sum % kVectors) * kAmxSide;
   }
 
-  template <int kA>
+  template <int kSum = 0, class Function>
+  FOVEAL_INLINE static void for_each_sum(const Function& function) {
+    function.template operator()<kSum>();
+    if constexpr (kSum + 1 < kGroups * kVectors) for_each_sum<kSum + 1>(function);
+  }
+
+  FOVEAL_INLINE static void finish(AmxOperand a, AmxColumns b, int tiles, float* rows, int64_t stride) {
+    for (; tiles >= 2; tiles -= 2) {
+      add_next<0>(a, b);
+      add_next<1>(a, b);
+    }
+    if (tiles == 1) add_next<0>(a, b);
+    for_each_sum([=]<int kSum>() { V::template tile_store<kSum>(rows + offset_of(kSum, stride), stride); });
+  }
+
+  template <int kTurn>
   FOVEAL_INLINE static void add_next(AmxOperand& a, AmxColumns& b) {
-    V::template tile_load<kA>(a.words, a.row_stride);
-    for_each_vector([=]<int kVector>() {
-      V::template tile_load<kFirstB + kVector>(b.words + kVector * b.vector_stride, b.row_stride);
-      V::template tile_multiply<kTypes, kVector, kA, kFirstB + kVector>();
+    for_each_sum([=]<int kSum>() __attribute__((always_inline)) {
+      constexpr int kGroup = kSum / kVectors, kVector = kSum % kVectors;
+      constexpr int kA = kFirstA + (kGroups == 1 ? kTurn : kGroup), kB = kFirstB + (kVectors == 1 ? kTurn : kVector);
+      if constexpr (kVector == 0) V::template tile_load<kA>(a.words + kGroup * a.group_stride, a.row_stride);
+      if constexpr (kGroup == 0) V::template tile_load<kB>(b.words + kVector * b.vector_stride, b.row_stride);
+      V::template tile_multiply<kTypes, kSum, kA, kB>();
     });
     a.words += a.tile_stride;
     b.words += kAmxSide * b.row_stride;
   }
 };
-
-/// For Q and K: rows with pairs along the columns, filled with zeros to whole AMX tiles.
-template <class V>
-void pack_amx_rows(const Rows& source, float scale, float* target) {
-  const int64_t stride = amx_tiles<V>(source.columns) * kAmxSide;
-  const bool half_empty = padded<V>(source.columns) < 2 * stride;
-  for (int row = 1; half_empty && row <= source.count; ++row) store<V>(target + row * stride - kAmxSide, Float<V>{});
-  for_each_vector<V>(
-      source, [=](int row, int column, Float<V> x) { V::store_pairs(target + row * stride + column / 2, x * scale); });
-}
 
 /// For V: each kAmxSide columns become one AmxOperand, transposed, with pairs along the source's rows. Those come after
 /// an even `lead` of zero rows, and zeros fill the last tile.
