@@ -64,7 +64,7 @@ _GPU_ONLY = *_SUSTAINED, "deterministic", "flex", "gpu-8bit", "startup", "vllm",
 # The suites that the README and the performance page quote.
 _FUNCTIONS = "functions", "functions-backward", "functions-overhead", "block-sparse", "documents"
 _JOBS = "model", "patch", "vllm"
-_OTHERS = "peaked", "wide", "flex", "paged", "serving", "overhead", "gpu-8bit", "chosen", "model-shapes"
+_OTHERS = "peaked", "wide", "flex", "paged", "serving", "overhead", "gpu-8bit", "chosen", "model-shapes", "interfaces"
 _HEADLINE = *_SUSTAINED, *_CPU_ONLY, *_FUNCTIONS, *_JOBS, *_OTHERS
 
 

@@ -151,6 +151,7 @@ _H100 = [
     Recorded("The shapes of real models, forward", "SDPA", "h100", "real models' shapes, burst"),
     Recorded("The same, backward", "SDPA", "h100", "real models' shapes backward, burst"),
     Recorded("Both, except those that SDPA takes as a mask", "SDPA", "h100", _MODELS, _UNMASKED),
+    Recorded("Short packed sequences, both passes", "torch's flash kernel", "h100", "short packed sequences.*"),
     Recorded("Heads of 512, forward", "SDPA", "h100", "dim 512, burst"),
     Recorded("ViT shapes", "SDPA", "h100", "vit, burst"),
     Recorded("ViT shapes in float32", "SDPA", "h100", "float32, burst"),
@@ -204,6 +205,23 @@ _PATCHED = [
     _patched("The same in float32", "h100-host", "^MiniLM.* float32"),
 ]
 
+_OPERATIONS, _IN_PLACE_OF_SDPA = "^(attention|flash_attn|NumPy)", "^(the SDPA drop-in|patch)"
+_INFERENCE, _TRAINING = "(?!.*training)", ".*training"
+
+
+def _interfaces(name: str, machine: str) -> list[Recorded]:
+    rows = [
+        (f"{name}, a large call, alone or with its backward", "large", ""),
+        ("A small call through the SDPA drop-in or `patch()`", "small", _IN_PLACE_OF_SDPA + _INFERENCE),
+        ("The same with its backward", "small", _IN_PLACE_OF_SDPA + _TRAINING),
+        ("A small call through the operations or `flash_attn_func`", "small", _OPERATIONS + _INFERENCE),
+        ("The same with its backward", "small", _OPERATIONS + _TRAINING),
+    ]
+    return [Recorded(work, "SDPA", machine, f"a {size} call through each interface", only) for work, size, only in rows]
+
+
+_INTERFACES = [*_interfaces("H100", "h100"), *_interfaces("EPYC", "epyc")]
+
 _PEAKED = [
     Recorded(f"{name}, standard deviation 16", "SDPA, cuDNN", "h100", "peaked scores, burst", f"^{dtype} .*spread=16")
     for name, dtype in (("bfloat16", "bf16"), ("float16", "f16"))
@@ -243,6 +261,9 @@ _OTHER_CPUS = [
     Recorded("The same, backward", "SDPA", "amx", "cpu float32 backward"),
     Recorded("Xeon with AMX, bfloat16, forward", "SDPA", "amx", "cpu bfloat16"),
     Recorded("The same, backward", "SDPA", "amx", "cpu bfloat16 backward"),
+    Recorded("That Xeon, the shapes of real models, forward", "SDPA", "amx", "real models' shapes"),
+    Recorded("The same, backward", "SDPA", "amx", "real models' shapes backward"),
+    Recorded('That Xeon, `precision="8bit"`, 2k and 8k', "foveal, default", "amx", 'cpu bfloat16 with .*8bit"'),
     Recorded("Xeon with AMX on 16 threads, bfloat16, forward", "SDPA", "h100-host", "cpu bfloat16"),
 ]
 
@@ -258,6 +279,7 @@ TABLES: dict[str, tuple[Sequence[str], Sequence[Recorded]]] = {
     "8bit": (_FULL, _EIGHT_BITS),
     "h100": (_FULL, _H100),
     "patched": (("Work", "foveal", "Ratio"), _PATCHED),
+    "interfaces": (("Work", "foveal", "Ratio"), _INTERFACES),
     "peaked": (_FULL, _PEAKED),
     "general": (_FULL, _GENERAL),
     "epyc": (_FULL, _EPYC),
