@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelF
 
 import foveal
 import foveal.torch_ops
+from foveal._dropins import small_sdpa
 from foveal._operations.attention import ATTENTION, VARLEN
 
 LENGTH, WINDOW, VOCABULARY = 19, 6, 96
@@ -217,6 +218,13 @@ def calls(monkeypatch):
             seen.append({"packed": packed, "mask": call.get("mask"), "window": call["window"]})
         kernel(adapter, call, results)
 
+    def watched_sdpa(ordinary, q, k, v, mask, dropout_p, causal, *others):
+        if (out := ordinary(q, k, v, mask, dropout_p, causal, *others)) is not None:
+            window = None, 0 if causal or q.shape[2] == 1 else None
+            seen.append({"packed": False, "mask": mask, "window": window, "ordinary": True})
+        return out
+
+    monkeypatch.setattr(small_sdpa, "attend", functools.partial(watched_sdpa, small_sdpa.attend))
     for operation in ATTENTION, VARLEN:
         monkeypatch.setattr(operation, "kernel", functools.partial(watched, operation is VARLEN, operation.kernel))
     return seen

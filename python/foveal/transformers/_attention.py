@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from transformers.utils.import_utils import is_tracing
 
 from foveal._api.attention import merge_attention
 from foveal._api.types import Precision
 from foveal._arrays import torch as adapter
+from foveal._dropins import small_sdpa
 from foveal._operations.attention import ATTENTION, VARLEN
 from foveal._operations.operation import Call
 from foveal._torch import dispatch
@@ -88,6 +90,24 @@ def _with_boundaries(
     return pattern, given
 
 
+def _as_ordinary_sdpa(q: Tensor, k: Tensor, v: Tensor, options: Call) -> Tensor | None:
+    """For a call that at most a window hides keys from. SDPA's route costs the host less, which a decoding step shows.
+
+    Gives None if that route does not take the call.
+    """
+    if is_compiling() or type(q) is not Tensor or "precision" in options:
+        return None
+    (left, right), queries = options["window"], q.shape[2]
+    if left is not None or right or options["softcap"] is not None or options["sinks"] is not None:
+        return None
+    causal = right == 0 and queries > 1  # A single query is the last, and sees every key.
+    # SDPA aligns its triangle at the top, and gives a contiguous query an output with the heads first.
+    if (causal and queries != k.shape[2]) or (queries > 1 and q.is_contiguous()):
+        return None
+    out: Tensor | None = small_sdpa.attend(q, k, v, None, options["dropout_p"], causal, options["scale"], True)
+    return out
+
+
 def _run(
     tensors: tuple[Tensor, Tensor, Tensor],
     pattern: Pattern,
@@ -102,16 +122,19 @@ def _run(
     if keywords.get("position_bias") is not None:
         mask = _combine(mask, keywords["position_bias"])
     dense_only = mask, function, pattern.key_start, pattern.key_end, pattern.q_offset, pattern.indices
+    plain = not lse and all(value is None for value in dense_only)
 
     if cu_seqlens is not None:
         boundaries = pattern.query_boundaries(cu_seqlens, q.shape[2], k.shape[2]), cu_seqlens
     if boundaries is not None:
-        if not lse and all(value is None for value in dense_only):
+        if plain:
             call = {name: x.transpose(1, 2).flatten(0, 1) for name, x in zip("qkv", tensors, strict=True)}
             call |= {"cu_seqlens_q": boundaries[0], "cu_seqlens_k": boundaries[1]}
             out = dispatch.run(VARLEN, call | options, q)[0]
             return out.unflatten(0, (q.shape[0], q.shape[2]))
         function = within_sequences(function, *boundaries, q.shape[0], q.shape[2], k.shape[2])
+    elif plain and (out := _as_ordinary_sdpa(q, k, v, options)) is not None:
+        return out.transpose(1, 2)
     if function is not None:
         options = options | function._asdict()
     keys = {"mask": mask, "key_start": pattern.key_start, "key_end": pattern.key_end, "q_offset": pattern.q_offset}

@@ -9,7 +9,7 @@ import foveal.torch_ops
 from harness import hf
 from harness.hf import LENGTH, WINDOW, assert_close, attend
 
-qkv = hf.qkv
+calls, qkv = hf.calls, hf.qkv
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -17,6 +17,21 @@ def test_without_a_mask_the_keywords_count(qkv, causal):
     distance = torch.arange(LENGTH)[:, None] - torch.arange(LENGTH)
     visible = (distance.abs() < WINDOW) & ((distance >= 0) | (not causal))
     assert_close(attend(*qkv, is_causal=causal, sliding_window=WINDOW), scaled_dot_product_attention(*qkv, visible))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("heads_first", [False, True])
+@pytest.mark.parametrize("queries", [1, 5, LENGTH])
+def test_a_plain_layer_takes_the_route_of_sdpa_where_that_means_the_same(queries, heads_first, causal, calls):
+    inputs = [torch.randn(2, *shape, 16).transpose(1, 2) for shape in ((queries, 4), (LENGTH, 2), (LENGTH, 2))]
+    inputs = [(x.contiguous() if heads_first else x).requires_grad_() for x in inputs]
+    visible = torch.ones(queries, LENGTH, dtype=torch.bool).tril(LENGTH - queries) if causal else None
+    expected = scaled_dot_product_attention(*(x.double() for x in inputs), visible, scale=0.3, enable_gqa=True).float()
+    out, upstream = attend(*inputs, is_causal=causal, scaling=0.3), torch.randn_like(expected)
+    assert_close(out, expected)
+    assert_close(torch.autograd.grad(out, inputs, upstream), torch.autograd.grad(expected, inputs, upstream))
+    same = queries == 1 or not (heads_first or (causal and queries < LENGTH))
+    assert ["ordinary" in call for call in calls] == [same]
 
 
 def test_a_sink_for_each_token(qkv):
