@@ -1,6 +1,5 @@
 """Watches, or spoils, what the operations hand to the core."""
 
-from foveal._dropins import small_sdpa
 from foveal._operations import attention
 
 FORWARD = attention.ATTENTION, attention.VARLEN
@@ -21,8 +20,6 @@ def spy(monkeypatch, operations, *, changes=None, after=None):
 
         return run
 
-    if attention.ATTENTION in operations:  # An ordinary call of SDPA would go round it.
-        monkeypatch.setattr(small_sdpa, "attend", lambda *arguments: None)
     for operation in operations:
         monkeypatch.setattr(operation, "kernel", watched(operation.kernel))
     return seen

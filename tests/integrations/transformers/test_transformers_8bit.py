@@ -42,7 +42,7 @@ def test_every_kind_of_call_has_the_option_until_the_model_is_switched_back(mode
     assert precisions(seen) == {"8bit"}
     seen.clear()
     model.set_attn_implementation("foveal")
-    model(tokens)
+    model(**text("left"))  # A call without padding goes round the spy.
     assert precisions(seen) == {"full"}
 
 
