@@ -164,6 +164,7 @@ def test_an_uneven_batch_and_its_peers():
 def test_the_whole_model(monkeypatch):
     size = model.Size(2, 32, 4, 2, 32, 64, torch.float32, (1, 20), (2, 30))
     assert model.run("cpu", size, scripted_timer).summary.count("ratio 2.000") == 2
+    monkeypatch.setattr("foveal._dropins.small_sdpa.attend", lambda *arguments: None)  # It would go round the spy.
     spy(monkeypatch, FORWARD, changes={"scale": 9.0})
     assert model.run("cpu", size, scripted_timer).summary.count("WRONG") == 2
 
